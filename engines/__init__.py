@@ -1,0 +1,22 @@
+"""Load and run bundles, and build their TensorRT engines. Nothing here imports PyTorch."""
+
+from .builder import build
+from .detector import Detections, Detector
+from .encoder import Embeddings, Encoder
+from .errors import BackendUnavailableError, InputError, ParityError, TrifuseError
+from .loader import load
+from .model import Model
+
+__all__ = [
+    "BackendUnavailableError",
+    "Detections",
+    "Detector",
+    "Embeddings",
+    "Encoder",
+    "InputError",
+    "Model",
+    "ParityError",
+    "TrifuseError",
+    "build",
+    "load",
+]

@@ -1,0 +1,58 @@
+"""File habits that bundles and results share."""
+
+import hashlib
+import secrets
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import reading, writing
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def scratch_beside(path: Path) -> Path:
+    """A hidden name on the same file system, so that a rename into place is atomic."""
+    return path.with_name(f".trifuse-{secrets.token_hex(6)}.partial")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once the block has finished."""
+    with writing(path):
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = scratch_beside(target)
+        try:
+            with scratch.open("wb") as file:
+                yield file
+            scratch.replace(target)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def read_npz(path: Path, expected: str) -> Arrays:
+    # np.load would take any other file for a pickle, and advise allowing pickles.
+    with reading(path, expected), np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        arrays = dict(archive)
+        if strays := [name for name, array in arrays.items() if not isinstance(array, np.ndarray)]:
+            raise ValueError(f"{strays[0]} in it is not an array")
+        return arrays
+
+
+def write_npz(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
+    # np.savez takes names as keywords, so it cannot store a tensor named "file".
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)

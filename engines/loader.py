@@ -1,0 +1,50 @@
+"""`load`: choose a backend for a bundle and open it there."""
+
+import warnings
+from typing import Any
+
+from .bundle import ENGINES, MODEL, Bundle, PathLike
+from .detector import Detector
+from .encoder import Encoder
+from .errors import InputError, TrifuseError
+from .gpu import current_gpu
+from .model import Model
+from .runtime import OnnxRuntime, Runtime
+from .serving import checked_plan
+from .tensorrt_runtime import TensorRtRuntime
+
+BACKENDS = ("onnxruntime", "tensorrt")
+
+_CLASSES: dict[str, type[Model]] = {"tensors": Model, "encoder": Encoder, "detector": Detector}
+
+
+def require_known(backend: str) -> None:
+    if backend not in ("auto", *BACKENDS):
+        raise InputError(f"no backend named {backend!r}; choose auto, {' or '.join(BACKENDS)}")
+
+
+def _engine(bundle: Bundle) -> Runtime:
+    plan = checked_plan(bundle)
+    return TensorRtRuntime(plan.flavour, plan.read(bundle))
+
+
+def _runtime(bundle: Bundle, backend: str) -> Runtime:
+    if backend == "tensorrt":
+        return _engine(bundle)
+    if backend == "auto" and any(bundle.path.glob(f"{ENGINES}/*.plan")) and current_gpu():
+        try:
+            return _engine(bundle)
+        except TrifuseError as error:
+            warnings.warn(f"running on ONNX Runtime, because {error}", stacklevel=3)
+    return OnnxRuntime(bundle.read(MODEL))
+
+
+def load(path: PathLike, backend: str = "auto") -> Any:
+    """Open a bundle as a `Detector`, an `Encoder` or a plain `Model`, by its kind.
+
+    `auto` takes an engine that has passed `check` on this GPU, checking it first if need be, and otherwise
+    ONNX Runtime. A backend asked for by name runs or raises.
+    """
+    require_known(backend)
+    bundle = Bundle.open(path)
+    return _CLASSES[bundle.manifest.kind](bundle.manifest, _runtime(bundle, backend))

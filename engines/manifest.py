@@ -1,0 +1,111 @@
+"""`manifest.json`: what a bundle's graph takes and gives, and how its results are judged."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, get_args
+
+from .errors import InputError
+
+FORMAT_VERSION = 1
+
+Kind = Literal["tensors", "encoder", "detector"]
+Shape = tuple[int, ...]
+
+
+def format_shape(shape: tuple[int | str | None, ...], separator: str = "x") -> str:
+    return separator.join("?" if size is None else str(size) for size in shape) or "scalar"
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """A graph input. With a `default`, it may be left out and is then filled at its smallest shape."""
+
+    name: str
+    dtype: str
+    min: Shape
+    opt: Shape
+    max: Shape
+    default: float | None = None
+
+    @property
+    def dynamic_axes(self) -> list[int]:
+        return [axis for axis, low in enumerate(self.min) if low != self.max[axis]]
+
+    @property
+    def shape_range(self) -> str:
+        if self.min == self.max:
+            return format_shape(self.min)
+        return f"{format_shape(self.min)} to {format_shape(self.max)}"
+
+    def admits(self, shape: Shape) -> bool:
+        return shape == self.min or (
+            len(shape) == len(self.min)
+            and all(low <= size <= high for low, size, high in zip(self.min, shape, self.max, strict=True))
+        )
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    name: str
+    dtype: str
+    shape: tuple[int | str | None, ...]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place in the source that became the fused op `op` or, if there is a `reason`, was left as it was."""
+
+    op: str
+    where: str
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    letters: dict[str, int]
+    start: int
+    size: int
+    terminator: str  # may end a sequence, and is not fed
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: Kind
+    source: str
+    inputs: tuple[InputSpec, ...]
+    outputs: tuple[OutputSpec, ...]
+    tolerances: dict[str, float]
+    sites: tuple[Site, ...]
+    labels: tuple[str, ...] | None = None
+    vocabulary: Vocabulary | None = None
+    precision: str = "fp32"
+    tensorrt_obstacle: str | None = None  # why no engine can be built, where export already knows
+    files: dict[str, str] = field(default_factory=dict)
+
+    def input(self, name: str) -> InputSpec:
+        return next(spec for spec in self.inputs if spec.name == name)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": "trifuse", "format_version": FORMAT_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, text: bytes, where: object) -> "Manifest":
+        fields = json.loads(text)
+        if fields.pop("format", None) != "trifuse":
+            raise InputError(f"{where}: not a trifuse manifest; make a bundle with `trifuse export`")
+        if (version := fields.pop("format_version")) > FORMAT_VERSION:
+            raise InputError(
+                f"{where}: bundle format {version} is newer than this trifuse reads ({FORMAT_VERSION}); "
+                "upgrade trifuse"
+            )
+        if fields["kind"] not in get_args(Kind):
+            raise ValueError(f"unknown kind {fields['kind']!r}")
+        fields["inputs"] = tuple(InputSpec(**_with_tuples(spec)) for spec in fields["inputs"])
+        fields["outputs"] = tuple(OutputSpec(**_with_tuples(spec)) for spec in fields["outputs"])
+        fields["sites"] = tuple(Site(**site) for site in fields["sites"])
+        fields["vocabulary"] = fields["vocabulary"] and Vocabulary(**fields["vocabulary"])
+        return cls(**_with_tuples(fields))
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}

@@ -1,0 +1,79 @@
+"""How far a result is from the reference's. docs/checking.md gives the reasons for each rule."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from .detector import Detections
+from .files import Array
+
+WRONG = math.inf
+
+TENSOR_TOLERANCE = 1e-4
+DETECTION_TOLERANCES = {"boxes": 1e-4, "scores": 1e-3}
+# A runtime's sigmoid is good to about 1e-7 absolute, so fainter scores are compared as if this large.
+SCORE_FLOOR = 1e-3
+
+
+def relative_error(actual: Array, expected: Array, *, by_row: bool = False) -> float:
+    """The larger of the relative L2 error and the worst element over the peak; of the worst row if `by_row`."""
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return WRONG
+    if np.array_equal(actual, expected):
+        return 0.0
+    same_infinity = np.isinf(expected) & (actual == expected)
+    rows = (-1, expected.shape[-1]) if by_row else (1, -1)
+    got, wanted = (
+        np.where(same_infinity, 0, each).astype(np.float64).reshape(rows) for each in (actual, expected)
+    )
+    if expected.dtype.kind != "f" or not (np.isfinite(got).all() and np.isfinite(wanted).all()):
+        return WRONG
+    tiny = np.finfo(np.float32).tiny
+    return max(
+        float(
+            (
+                np.linalg.norm(got - wanted, order, 1) / np.maximum(np.linalg.norm(wanted, order, 1), tiny)
+            ).max()
+        )
+        for order in (2, np.inf)
+    )
+
+
+def score_gap(scores: Array, others: Array | float) -> Array:
+    """How far `scores` lie above `others`, in the unit of the score tolerance."""
+    gap: Array = (scores - others) / np.maximum(np.maximum(scores, others), SCORE_FLOOR)
+    return gap
+
+
+def detection_errors(
+    actual: Detections,
+    expected: Detections,
+    frame: tuple[int, int],
+    score_threshold: float,
+    tolerances: Mapping[str, float],
+) -> dict[str, float]:
+    """The worst box and score errors, with each detection of either side matched to its own on the other.
+
+    A detection whose score is within the tolerance of the threshold may be missing on the other side.
+    """
+    errors = {"boxes": 0.0, "scores": 0.0}
+    if np.isnan(actual.boxes).any() or np.isnan(actual.scores).any() or (np.diff(actual.scores) > 0).any():
+        return dict.fromkeys(errors, WRONG)
+    for one, other in ((expected, actual), (actual, expected)):
+        free = np.ones(len(other), bool)
+        for index in np.flatnonzero(abs(score_gap(one.scores, score_threshold)) > tolerances["scores"]):
+            options = np.flatnonzero(free & (other.class_ids == one.class_ids[index]))
+            if not len(options):
+                return dict.fromkeys(errors, WRONG)
+            box = one.boxes[index]
+            scale = np.tile(np.maximum(frame, box[2:] - box[:2]), 2)
+            gaps = {
+                "boxes": (abs(other.boxes[options] - box) / scale).max(axis=1),
+                "scores": abs(score_gap(other.scores[options], one.scores[index])),
+            }
+            best = np.argmin(gaps["boxes"] / tolerances["boxes"] + gaps["scores"] / tolerances["scores"])
+            free[options[best]] = False
+            for name, gap in gaps.items():
+                errors[name] = max(errors[name], WRONG if np.isnan(gap[best]) else float(gap[best]))
+    return errors

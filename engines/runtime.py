@@ -1,0 +1,43 @@
+"""The interface of a backend, and ONNX Runtime behind it."""
+
+from typing import Protocol
+
+import onnxruntime
+
+from .errors import InputError, first_line
+from .files import Arrays
+
+_FATAL_ONLY = 4
+
+
+class Runtime(Protocol):
+    backend: str
+
+    def run(self, inputs: Arrays) -> Arrays: ...
+
+    def close(self) -> None: ...
+
+
+class OnnxRuntime:
+    backend = "onnxruntime"
+
+    def __init__(self, model: bytes | str, *, optimise: bool = True) -> None:
+        options = onnxruntime.SessionOptions()
+        # Its errors reach the caller as exceptions, and it warns about every optional input.
+        options.log_severity_level = _FATAL_ONLY
+        if not optimise:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        try:
+            self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # its exception types share no base of their own
+            raise InputError(f"ONNX Runtime cannot load the graph: {first_line(error)}") from error
+        self._names = [output.name for output in self._session.get_outputs()]
+
+    def run(self, inputs: Arrays) -> Arrays:
+        try:
+            return dict(zip(self._names, self._session.run(self._names, inputs), strict=True))
+        except Exception as error:
+            raise InputError(f"the graph cannot run on these inputs: {first_line(error)}") from error
+
+    def close(self) -> None:
+        self._session = None

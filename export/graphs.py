@@ -1,0 +1,98 @@
+"""What the three methods share in building ONNX graphs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnxscript import GraphBuilder, OpBuilder, build_function
+
+from ..engines.files import Array
+from ..engines.manifest import InputSpec
+from ..plugins import DOMAIN, Contract
+
+# Every TensorRT from 10.0 reads opset 18.
+OPSET = 18
+IR_VERSION = 10
+# TensorRT's TopK, and so any sort in a graph, ends here.
+TOPK_LIMIT = 3840
+
+FLOAT, INT32, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL
+
+Body = Callable[..., Any]
+
+
+def _dtype(name: str) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(name))
+
+
+def new_model(name: str) -> ir.Model:
+    graph = ir.Graph([], [], nodes=[], name=name, opset_imports={"": OPSET})
+    return ir.Model(graph, ir_version=IR_VERSION)
+
+
+def builder(model: ir.Model, scope: str) -> OpBuilder:
+    """Appends nodes to the model, under names that start with `scope`."""
+    graph_builder = GraphBuilder(model.graph)
+    graph_builder.push_module(scope)
+    return graph_builder.op
+
+
+def weight(op: OpBuilder, name: str, array: Array | float) -> ir.Value:
+    return op.initializer(ir.tensor(np.array(array, np.float32, order="C")), name)
+
+
+def add_input(op: OpBuilder, spec: InputSpec, shape: Sequence[int | str]) -> ir.Value:
+    """An input with a default is also an initializer, which is how ONNX marks it optional."""
+    default = None if spec.default is None else ir.tensor(np.full(spec.min, spec.default, spec.dtype))
+    value = op.builder.input(spec.name, _dtype(spec.dtype), shape)
+    if default is not None:
+        value.const_value = default
+        op.builder.graph.register_initializer(value)
+    return value
+
+
+def add_output(op: OpBuilder, value: ir.Value, name: str, shape: Sequence[int | str]) -> None:
+    value.shape = ir.Shape(shape)
+    op.builder.add_output(value, name)
+
+
+def call_fused(model: ir.Model, op: OpBuilder, contract: Contract, body: Body, *inputs: ir.Value) -> Any:
+    """Add one fused node, and `body` as its model-local function if the model lacks it."""
+    identifier = (DOMAIN, contract.name, "")
+    if identifier not in model.functions:
+        formals = [ir.val(each.name, _dtype(each.dtype), each.shape) for each in contract.inputs]
+        opsets = {"": model.opset_imports[""]}
+        function = build_function(body, formals, domain=DOMAIN, name=contract.name, opset_imports=opsets)
+        for value, operand in zip(function.outputs, contract.outputs, strict=True):
+            value.name = operand.name
+        # Sizes inferred while tracing would be claimed for every call of the function.
+        for value in (*function.inputs, *(out for node in function.all_nodes() for out in node.outputs)):
+            value.shape = None
+        model.functions[identifier] = function
+        model.opset_imports[DOMAIN] = 1
+    results = op.call(model.functions[identifier], *inputs)
+    for value, operand in zip(
+        results if len(contract.outputs) > 1 else [results], contract.outputs, strict=True
+    ):
+        value.dtype = _dtype(operand.dtype)
+    return results
+
+
+def subgraph(op: OpBuilder, name: str, body: Body, inputs: Sequence[ir.Value], outputs: int) -> ir.Graph:
+    """The body of a Scan or Loop, or a branch of an If."""
+    op.builder.push_module(name)
+    graph = op.builder.subgraph(body, inputs, [ir.Value() for _ in range(outputs)], name=name)
+    op.builder.pop_module()
+    return graph
+
+
+def size(op: OpBuilder, value: ir.Value, axis: int) -> ir.Value:
+    """The length of one axis, as a vector of one element."""
+    length: ir.Value = op.Shape(value, start=axis, end=axis + 1)
+    return length
+
+
+def arange(op: OpBuilder, length: ir.Value) -> ir.Value:
+    indices: ir.Value = op.Range(0, op.Squeeze(length), 1)
+    return indices

@@ -1,0 +1,5 @@
+"""The multiplicative LSTM."""
+
+from .reference import MLSTM, MLSTMEncoder
+
+__all__ = ["MLSTM", "MLSTMEncoder"]

@@ -1,0 +1,80 @@
+"""The options of an export, from Python values or their command-line spellings."""
+
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..engines.bundle import PathLike
+from ..engines.errors import InputError
+from ..engines.manifest import Shape
+
+ShapeLike = str | Sequence[int]
+RangeLike = str | Sequence[ShapeLike]
+
+_FLAGS = {"weights": "--weights", "names": "--names", "inputs": "--input", "dynamic": "--dynamic"}
+
+
+def _shape(name: str, shape: ShapeLike) -> Shape:
+    try:
+        sizes = tuple(
+            map(int, re.split("[x,]", shape)) if isinstance(shape, str) else map(operator.index, shape)
+        )
+    except (TypeError, ValueError):
+        sizes = (0,)
+    if min(sizes, default=1) < 1:
+        raise InputError(f"input {name!r}: expected a shape such as 1x3x224x224, got {shape!r}")
+    return sizes
+
+
+def _range(name: str, shapes: RangeLike) -> tuple[Shape, Shape, Shape]:
+    parts = [_shape(name, shape) for shape in (shapes.split(":") if isinstance(shapes, str) else shapes)]
+    if len(parts) == 3 and len(set(map(len, parts))) == 1:
+        low, usual, high = parts
+        if all(a <= b <= c for a, b, c in zip(low, usual, high, strict=True)):
+            return low, usual, high
+    raise InputError(f"input {name!r}: expected rising shapes MIN:OPT:MAX of one rank, got {shapes!r}")
+
+
+def _tensors(examples: Any) -> tuple[torch.Tensor, ...]:
+    examples = examples if isinstance(examples, list | tuple) else [examples]
+    if strays := [each for each in examples if not isinstance(each, torch.Tensor | np.ndarray)]:
+        raise InputError(f"example_inputs: expected a tuple of tensors, got a {type(strays[0]).__name__}")
+    return tuple(torch.as_tensor(each).detach().cpu().contiguous() for each in examples)
+
+
+@dataclass(frozen=True)
+class Options:
+    weights: Path | None
+    names: Path | None
+    example_inputs: tuple[torch.Tensor, ...]
+    inputs: dict[str, Shape]
+    dynamic: dict[str, tuple[Shape, Shape, Shape]]
+
+    @classmethod
+    def of(
+        cls,
+        weights: PathLike | None,
+        names: PathLike | None,
+        example_inputs: Sequence[Any] | None,
+        inputs: Mapping[str, ShapeLike] | None,
+        dynamic: Mapping[str, RangeLike] | None,
+    ) -> "Options":
+        return cls(
+            None if weights is None else Path(weights),
+            None if names is None else Path(names),
+            () if example_inputs is None else _tensors(example_inputs),
+            {name: _shape(name, shape) for name, shape in (inputs or {}).items()},
+            {name: _range(name, shapes) for name, shapes in (dynamic or {}).items()},
+        )
+
+    def allow_only(self, *allowed: str, source: str) -> None:
+        """An option that a source has no use for is refused, never ignored."""
+        for option in fields(self):
+            if getattr(self, option.name) and option.name not in allowed:
+                raise InputError(f"{_FLAGS.get(option.name, option.name)} does not apply to {source}")

@@ -1,0 +1,63 @@
+"""Which kind of source this is, and so which converter takes it."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import nn
+
+from ..engines.bundle import PathLike
+from ..engines.errors import InputError
+from .draft import Draft
+from .factory import module_from_factory
+from .mlstm.convert import convert_checkpoint
+from .mlstm.jax_unirep import FILE_NAME as CHECKPOINT_NAME
+from .onnx_source import convert_onnx
+from .options import Options
+from .torch_source import convert_module
+from .yolo.convert import convert_darknet
+
+Source = nn.Module | PathLike
+
+_FACTORY = re.compile(r"[\w.]+:[\w.]+")
+_BY_SUFFIX: dict[str, Callable[[Path, Options], Draft]] = {
+    ".cfg": convert_darknet,
+    ".npz": convert_checkpoint,
+    ".onnx": convert_onnx,
+}
+_FORMS = f"a Darknet .cfg, a jax-unirep {CHECKPOINT_NAME}, an .onnx file or package.module:factory"
+_HINTS = {
+    ".weights": "give the .cfg as the source, and this file as --weights",
+    ".pkl": f"a pickle is never executed; give the {CHECKPOINT_NAME} of jax-unirep 3",
+    **dict.fromkeys(
+        (".pt", ".pth", ".ckpt"), "give package.module:factory as the source, and a state dict as --weights"
+    ),
+}
+
+
+def source_name(source: Source) -> str:
+    """Without its folder, since the name travels with the bundle."""
+    if isinstance(source, nn.Module):
+        return type(source).__name__
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"cannot export a {type(source).__name__}; give an nn.Module, {_FORMS}")
+    return Path(source).name
+
+
+def convert(source: Source, options: Options) -> Draft:
+    if isinstance(source, nn.Module):
+        options.allow_only("example_inputs", "inputs", "dynamic", source="a module")
+        return convert_module(source, options)
+    path = Path(source)
+    if not path.exists():
+        if not _FACTORY.fullmatch(str(source)):
+            raise InputError(f"{path}: no such file; give {_FORMS}")
+        options.allow_only("weights", "example_inputs", "inputs", "dynamic", source="a factory")
+        return convert_module(module_from_factory(str(source), options.weights), options)
+    if (path / CHECKPOINT_NAME).is_file():
+        path = path / CHECKPOINT_NAME
+    suffix = path.suffix.lower()
+    if suffix not in _BY_SUFFIX:
+        raise InputError(f"{path}: not a source that trifuse reads; {_HINTS.get(suffix, f'give {_FORMS}')}")
+    return _BY_SUFFIX[suffix](path, options)

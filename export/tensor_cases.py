@@ -1,0 +1,88 @@
+"""The input ranges of a user's own network, and the cases on which its graph is checked."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from ..engines.bundle import Case
+from ..engines.errors import InputError, first_line
+from ..engines.files import Array, Arrays
+from ..engines.manifest import InputSpec, Shape, format_shape
+from .options import Options
+
+MAX_INPUT_ELEMENTS = 1 << 28
+
+
+def input_specs(declared: Mapping[str, tuple[str, Shape | None]], options: Options) -> list[InputSpec]:
+    """`declared` holds each input's dtype, and its shape if the source fixes one."""
+    if unknown := [name for name in (*options.inputs, *options.dynamic) if name not in declared]:
+        raise InputError(f"the model has no input {unknown[0]!r}; its inputs are {', '.join(declared)}")
+    specs = []
+    for name, (dtype, own_shape) in declared.items():
+        shape = options.inputs.get(name, own_shape)
+        if name in options.dynamic:
+            spec = InputSpec(name, dtype, *options.dynamic[name])
+        elif shape is not None:
+            spec = InputSpec(name, dtype, shape, shape, shape)
+        else:
+            raise InputError(f"input {name!r} has no fixed shape; give --input {name}=SHAPE or --dynamic")
+        for given in (shape, own_shape):
+            if given is not None and not spec.admits(given):
+                raise InputError(f"input {name!r} is {format_shape(given)}, which is not {spec.shape_range}")
+        if math.prod(spec.max) > MAX_INPUT_ELEMENTS:
+            raise InputError(
+                f"input {name!r}: {format_shape(spec.max)} is past the limit of {MAX_INPUT_ELEMENTS:,} elements"
+            )
+        specs.append(spec)
+    return specs
+
+
+def seeded_array(rng: np.random.Generator, spec: InputSpec, shape: Shape, example: Array | None) -> Array:
+    """Values drawn from the example, which keeps them in the model's domain, unless it is a constant dummy."""
+    is_float = spec.dtype.startswith("float")
+    if example is not None and not is_float:  # indices and masks may depend on their order
+        return np.resize(example, shape)
+    if example is not None and example.min() < example.max():
+        return np.asarray(rng.choice(example.ravel(), shape))
+    values = (
+        rng.standard_normal(shape)
+        if is_float
+        else rng.integers(256 if spec.dtype == "uint8" else 2, size=shape)
+    )
+    return np.asarray(values, spec.dtype)
+
+
+def tensor_cases(
+    specs: Sequence[InputSpec], examples: Arrays, reference: Callable[[Arrays], Arrays]
+) -> list[Case]:
+    """The examples, and seeded values at the usual shapes and at both ends of a dynamic range."""
+    rng = np.random.default_rng(0)
+    shapes = {"usual": [spec.opt for spec in specs]}
+    for name, end in (("smallest", [spec.min for spec in specs]), ("largest", [spec.max for spec in specs])):
+        if end not in shapes.values():
+            shapes[name] = end
+    feeds = {"example": examples} if examples else {}
+    for name, each in shapes.items():
+        feeds[name] = {
+            spec.name: seeded_array(rng, spec, shape, examples.get(spec.name))
+            for spec, shape in zip(specs, each, strict=True)
+        }
+    return [_case(name, feed, reference) for name, feed in feeds.items()]
+
+
+def _case(name: str, feed: Arrays, reference: Callable[[Arrays], Arrays]) -> Case:
+    shapes = ", ".join(f"{key}={format_shape(array.shape)}" for key, array in feed.items())
+    try:
+        outputs = reference(feed)
+    except Exception as error:  # the user's code may raise anything
+        raise InputError(
+            f"the model itself fails on the {name} input, {shapes}: {first_line(error)}"
+        ) from error
+    for output, array in outputs.items():
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            raise InputError(
+                f"the model itself gives NaN in {output!r} on the {name} input, {shapes}; "
+                "check its weights, or pass real data as example_inputs"
+            )
+    return Case(name, feed, outputs)

@@ -1,0 +1,91 @@
+"""What each op of the ONNX domain `trifuse` takes and gives, whatever computes it."""
+
+from dataclasses import dataclass
+
+DOMAIN = "trifuse"
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class Contract:
+    name: str
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+
+
+# y[i] = Σⱼ ReLU(a[i] + b[j]) · g[j] / divisor
+CONCAT_AFFINITY = Contract(
+    "ConcatAffinity",
+    inputs=(
+        Operand("a", "float32", ("batch", "queries")),
+        Operand("b", "float32", ("batch", "keys")),
+        Operand("g", "float32", ("batch", "keys", "channels")),
+        Operand("divisor", "float32", ()),
+    ),
+    outputs=(Operand("y", "float32", ("batch", "queries", "channels")),),
+)
+
+# One layer. Step t of sequence s reads x·Wmx and x·Wx + b from row rows[t, s] of the two tables, so the
+# same op serves a vocabulary and projections hoisted out of the loop. Gates are ordered i, f, o, u.
+# Each length is from 1 to steps, and h_steps is unspecified past it.
+MLSTM = Contract(
+    "MLSTM",
+    inputs=(
+        Operand("mx_table", "float32", ("table_rows", "hidden")),
+        Operand("zx_table", "float32", ("table_rows", "gates")),
+        Operand("rows", "int32", ("steps", "batch")),
+        Operand("lengths", "int32", ("batch",)),
+        Operand("wmh", "float32", ("hidden", "hidden")),
+        Operand("wh", "float32", ("hidden", "gates")),
+        Operand("h0", "float32", ("batch", "hidden")),
+        Operand("c0", "float32", ("batch", "hidden")),
+    ),
+    outputs=(
+        Operand("h_steps", "float32", ("steps", "batch", "hidden")),
+        Operand("h_final", "float32", ("batch", "hidden")),
+        Operand("c_final", "float32", ("batch", "hidden")),
+    ),
+)
+
+# One head, whose channels are anchor-major: x, y, w, h, objectness, classes. Anchors (w, h) and boxes
+# (x1, y1, x2, y2) are fractions of the picture. Boxes come by row, then column, then anchor.
+GRID_SENSITIVE_DECODE = Contract(
+    "GridSensitiveDecode",
+    inputs=(
+        Operand("head", "float32", ("batch", "channels", "rows", "columns")),
+        Operand("anchors", "float32", ("anchors", 2)),
+        Operand("alpha", "float32", ()),
+    ),
+    outputs=(
+        Operand("boxes", "float32", ("batch", "boxes", 4)),
+        Operand("scores", "float32", ("batch", "boxes", "classes")),
+    ),
+)
+
+# Per-class greedy suppression by IoU − penalty · (d²/c²)^beta. The first `count` slots hold the kept boxes,
+# best first, and the rest are zero. `candidates` counts the scores above the threshold: the result is
+# complete only while it does not exceed the number of slots.
+GREEDY_NMS = Contract(
+    "GreedyNMS",
+    inputs=(
+        Operand("boxes", "float32", ("batch", "boxes", 4)),
+        Operand("scores", "float32", ("batch", "boxes", "classes")),
+        Operand("score_threshold", "float32", ()),
+        Operand("iou_threshold", "float32", ()),
+        Operand("penalty", "float32", ()),
+        Operand("beta", "float32", ()),
+    ),
+    outputs=(
+        Operand("kept_boxes", "float32", ("batch", "slots", 4)),
+        Operand("kept_scores", "float32", ("batch", "slots")),
+        Operand("class_ids", "int32", ("batch", "slots")),
+        Operand("count", "int32", ("batch",)),
+        Operand("candidates", "int32", ("batch",)),
+    ),
+)
