@@ -104,7 +104,5 @@ def _compile(bundle: Bundle, flavour: str, sm: int | None, for_this_gpu: bool) -
 def _cause(log: str) -> str | None:
     """The parser's verdict if there is one, else the builder's first error."""
     # Without a GPU, TensorRT-RTX complains of the driver on every build.
-    errors = [
-        line[4:] for line in log.splitlines() if line.startswith("[E] ") and "catchCudaError" not in line
-    ]
+    errors = [line[4:] for line in log.splitlines() if line.startswith("[E] ") and "catchCudaError" not in line]
     return next((line for line in errors if line.startswith("In node")), errors[0] if errors else None)

@@ -71,9 +71,7 @@ def require_replaceable(path: Path) -> None:
     try:
         own = {MANIFEST, ENGINES, *Bundle.open(path).manifest.files}
     except InputError as error:
-        raise InputError(
-            f"{path}: exists and is not a bundle; choose another output, or remove it"
-        ) from error
+        raise InputError(f"{path}: exists and is not a bundle; choose another output, or remove it") from error
     strays = [entry for entry in path.iterdir() if entry.name not in own]
     strays += [entry for entry in path.glob(f"{ENGINES}/*") if not _made_by_build(entry)]
     if strays:

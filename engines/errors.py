@@ -65,6 +65,15 @@ def reading(path: Path, expected: str) -> Iterator[None]:
 
 
 @contextmanager
+def concerning(source: object) -> Iterator[None]:
+    """Name the file in an error from code that sees only its contents."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error
+
+
+@contextmanager
 def writing(path: Path) -> Iterator[None]:
     try:
         yield

@@ -43,8 +43,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 def read_npz(path: Path, expected: str) -> Arrays:
     # np.load would take any other file for a pickle, and advise allowing pickles.
-    with reading(path, expected), np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
-        arrays = dict(archive)
+    with reading(path, expected), path.open("rb") as file:
+        arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
         if strays := [name for name, array in arrays.items() if not isinstance(array, np.ndarray)]:
             raise ValueError(f"{strays[0]} in it is not an array")
         return arrays

@@ -31,9 +31,7 @@ def isolated(job: str, time_limit: float, function: Callable[..., Result], *argu
                 timeout=time_limit,
             )
         except subprocess.TimeoutExpired:
-            raise BackendUnavailableError(
-                f"{job} was stopped at its time limit of {time_limit:g} s"
-            ) from None
+            raise BackendUnavailableError(f"{job} was stopped at its time limit of {time_limit:g} s") from None
         if child.returncode:
             last_words = child.stdout.decode(errors="replace").strip().rpartition("\n")[2]
             raise BackendUnavailableError(f"{job} crashed with status {child.returncode}: {last_words}")

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from pathlib import PurePath
 from typing import Any, Literal, get_args
 
 from .errors import InputError
@@ -98,13 +99,24 @@ class Manifest:
                 f"{where}: bundle format {version} is newer than this trifuse reads ({FORMAT_VERSION}); "
                 "upgrade trifuse"
             )
-        if fields["kind"] not in get_args(Kind):
-            raise ValueError(f"unknown kind {fields['kind']!r}")
         fields["inputs"] = tuple(InputSpec(**_with_tuples(spec)) for spec in fields["inputs"])
         fields["outputs"] = tuple(OutputSpec(**_with_tuples(spec)) for spec in fields["outputs"])
         fields["sites"] = tuple(Site(**site) for site in fields["sites"])
         fields["vocabulary"] = fields["vocabulary"] and Vocabulary(**fields["vocabulary"])
-        return cls(**_with_tuples(fields))
+        manifest = cls(**_with_tuples(fields))
+        manifest._require_coherent()
+        return manifest
+
+    def _require_coherent(self) -> None:
+        if self.kind not in get_args(Kind):
+            raise ValueError(f"unknown kind {self.kind!r}")
+        if self.kind == "encoder" and self.vocabulary is None:
+            raise ValueError("an encoder with no vocabulary")
+        judged = ["boxes", "scores"] if self.kind == "detector" else [spec.name for spec in self.outputs]
+        if not all(0 < self.tolerances.get(name, 0) < 1 for name in judged):
+            raise ValueError("an output with no tolerance")
+        if strays := [name for name in self.files if PurePath(name).name != name]:
+            raise ValueError(f"{strays[0]} is outside the bundle")
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

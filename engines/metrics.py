@@ -31,11 +31,7 @@ def relative_error(actual: Array, expected: Array, *, by_row: bool = False) -> f
         return WRONG
     tiny = np.finfo(np.float32).tiny
     return max(
-        float(
-            (
-                np.linalg.norm(got - wanted, order, 1) / np.maximum(np.linalg.norm(wanted, order, 1), tiny)
-            ).max()
-        )
+        float((np.linalg.norm(got - wanted, order, 1) / np.maximum(np.linalg.norm(wanted, order, 1), tiny)).max())
         for order in (2, np.inf)
     )
 

@@ -31,9 +31,7 @@ def fitting_plan(bundle: Bundle) -> tuple[Plan, Gpu]:
     )
 
 
-def check_plan(
-    bundle: Bundle, plan: Plan, gpu: Gpu, time_limit: float = TIME_LIMIT
-) -> tuple[Plan, BackendResult]:
+def check_plan(bundle: Bundle, plan: Plan, gpu: Gpu, time_limit: float = TIME_LIMIT) -> tuple[Plan, BackendResult]:
     """Hold the engine to the reference, and record the verdict for this GPU."""
     result = isolated(f"{bundle.path / plan.file}: the engine's check", time_limit, _measure, bundle, plan)
     plan = replace(plan, checks={**plan.checks, str(gpu): result.passed})

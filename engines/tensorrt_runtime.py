@@ -90,14 +90,10 @@ class TensorRtRuntime:
             workspace = context.update_device_memory_size_for_shapes()
             context.set_device_memory(self._buffer(_WORKSPACE, workspace), workspace)
             if not context.execute_async_v3(int(self._stream)):
-                raise BackendUnavailableError(
-                    "TensorRT failed to run the engine; its log above has the cause"
-                )
+                raise BackendUnavailableError("TensorRT failed to run the engine; its log above has the cause")
             for name, array in outputs.items():
                 address = self._buffers[name][0]
-                cuda_result(
-                    cuda.cudaMemcpyAsync(array.ctypes.data, address, array.nbytes, down, self._stream)
-                )
+                cuda_result(cuda.cudaMemcpyAsync(array.ctypes.data, address, array.nbytes, down, self._stream))
             cuda_result(cuda.cudaStreamSynchronize(self._stream))
         return outputs
 

@@ -54,9 +54,7 @@ def _load_weights(module: nn.Module, path: Path) -> None:
         cause = str(error).strip().splitlines()[:2][-1].strip()
         raise InputError(f"{path}: does not fit {type(module).__name__}: {cause}") from error
     faults = [
-        f"{what} {_some(keys)}"
-        for what, keys in (("lacks", missing), ("has the unknown", unexpected))
-        if keys
+        f"{what} {_some(keys)}" for what, keys in (("lacks", missing), ("has the unknown", unexpected)) if keys
     ]
     if faults:
         raise InputError(f"{path}: does not fit {type(module).__name__}: it {' and '.join(faults)}")

@@ -31,11 +31,9 @@ def new_model(name: str) -> ir.Model:
     return ir.Model(graph, ir_version=IR_VERSION)
 
 
-def builder(model: ir.Model, scope: str) -> OpBuilder:
-    """Appends nodes to the model, under names that start with `scope`."""
-    graph_builder = GraphBuilder(model.graph)
-    graph_builder.push_module(scope)
-    return graph_builder.op
+def builder(model: ir.Model) -> OpBuilder:
+    """Appends nodes to the model. Make only one for a model: two would give constants the same names."""
+    return GraphBuilder(model.graph).op
 
 
 def weight(op: OpBuilder, name: str, array: Array | float) -> ir.Value:
@@ -72,9 +70,7 @@ def call_fused(model: ir.Model, op: OpBuilder, contract: Contract, body: Body, *
         model.functions[identifier] = function
         model.opset_imports[DOMAIN] = 1
     results = op.call(model.functions[identifier], *inputs)
-    for value, operand in zip(
-        results if len(contract.outputs) > 1 else [results], contract.outputs, strict=True
-    ):
+    for value, operand in zip(results if len(contract.outputs) > 1 else [results], contract.outputs, strict=True):
         value.dtype = _dtype(operand.dtype)
     return results
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript.optimizer import optimize_ir
 
-from ..engines.errors import InputError, reading
+from ..engines.errors import InputError, concerning, reading
 from ..engines.manifest import InputSpec, Shape, format_shape
 from ..engines.runtime import OnnxRuntime
 from ..plugins import DOMAIN
@@ -36,9 +36,7 @@ def _read(path: Path) -> ir.Model:
     passes.RemoveInitializersFromInputsPass()(model)
     for value in (*model.graph.inputs, *model.graph.outputs):
         if not isinstance(value.type, ir.TensorType):
-            raise InputError(
-                f"{path}: {value.name!r} is not a tensor, and a bundle takes and gives only those"
-            )
+            raise InputError(f"{path}: {value.name!r} is not a tensor, and a bundle takes and gives only those")
     return model
 
 
@@ -84,7 +82,7 @@ def convert_onnx(path: Path, options: Options) -> Draft:
         ):
             raise InputError(f"{path}: input {spec.name!r} is {format_shape(own)}, not {spec.shape_range}")
 
-    with closing(OnnxRuntime(str(path), optimise=False)) as untouched:
+    with concerning(path), closing(OnnxRuntime(str(path), optimise=False)) as untouched:
         cases = tensor_cases(specs, examples, untouched.run)
     _simplify(model, specs)
     return fused_draft(model, specs, cases)

@@ -22,9 +22,7 @@ _FLAGS = {"weights": "--weights", "names": "--names", "inputs": "--input", "dyna
 
 def _shape(name: str, shape: ShapeLike) -> Shape:
     try:
-        sizes = tuple(
-            map(int, re.split("[x,]", shape)) if isinstance(shape, str) else map(operator.index, shape)
-        )
+        sizes = tuple(map(int, re.split("[x,]", shape)) if isinstance(shape, str) else map(operator.index, shape))
     except (TypeError, ValueError):
         sizes = (0,)
     if min(sizes, default=1) < 1:

@@ -20,6 +20,8 @@ def input_specs(declared: Mapping[str, tuple[str, Shape | None]], options: Optio
         raise InputError(f"the model has no input {unknown[0]!r}; its inputs are {', '.join(declared)}")
     specs = []
     for name, (dtype, own_shape) in declared.items():
+        if not dtype.startswith(("float32", "int", "uint", "bool")):
+            raise InputError(f"input {name!r} is {dtype}; trifuse exports float32 models, so convert it first")
         shape = options.inputs.get(name, own_shape)
         if name in options.dynamic:
             spec = InputSpec(name, dtype, *options.dynamic[name])
@@ -46,9 +48,7 @@ def seeded_array(rng: np.random.Generator, spec: InputSpec, shape: Shape, exampl
     if example is not None and example.min() < example.max():
         return np.asarray(rng.choice(example.ravel(), shape))
     values = (
-        rng.standard_normal(shape)
-        if is_float
-        else rng.integers(256 if spec.dtype == "uint8" else 2, size=shape)
+        rng.standard_normal(shape) if is_float else rng.integers(256 if spec.dtype == "uint8" else 2, size=shape)
     )
     return np.asarray(values, spec.dtype)
 
@@ -76,9 +76,7 @@ def _case(name: str, feed: Arrays, reference: Callable[[Arrays], Arrays]) -> Cas
     try:
         outputs = reference(feed)
     except Exception as error:  # the user's code may raise anything
-        raise InputError(
-            f"the model itself fails on the {name} input, {shapes}: {first_line(error)}"
-        ) from error
+        raise InputError(f"the model itself fails on the {name} input, {shapes}: {first_line(error)}") from error
     for output, array in outputs.items():
         if array.dtype.kind == "f" and np.isnan(array).any():
             raise InputError(

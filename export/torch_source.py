@@ -22,9 +22,7 @@ from .tracing import evaluating, trace
 def _input_names(module: nn.Module, options: Options) -> list[str]:
     """In the order of forward's arguments, whatever the order of the options."""
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    own = [
-        each.name for each in inspect.signature(module.forward).parameters.values() if each.kind in positional
-    ]
+    own = [each.name for each in inspect.signature(module.forward).parameters.values() if each.kind in positional]
     given = list({**options.inputs, **options.dynamic})
     count = len(options.example_inputs) or len(given)
     if not count:
@@ -50,9 +48,7 @@ def _named_tensors(result: Any, name: str) -> dict[str, Tensor]:
         parts = {f"{name or 'output'}_{index}": value for index, value in enumerate(result)}
     else:
         raise TypeError(f"it returns a {type(result).__name__}, and only tensors can be exported")
-    return {
-        key: tensor for part, value in parts.items() for key, tensor in _named_tensors(value, part).items()
-    }
+    return {key: tensor for part, value in parts.items() for key, tensor in _named_tensors(value, part).items()}
 
 
 def convert_module(module: nn.Module, options: Options) -> Draft:
@@ -61,23 +57,18 @@ def convert_module(module: nn.Module, options: Options) -> Draft:
         module = copy.deepcopy(module).cpu()
     names = _input_names(module, options)
     tensors = dict(zip(names, options.example_inputs, strict=False))
-    for name, tensor in tensors.items():
-        if tensor.dtype.is_complex or (tensor.dtype.is_floating_point and tensor.dtype != torch.float32):
-            raise InputError(
-                f"input {name!r} is {tensor.dtype}; convert the model and its inputs with .float()"
-            )
-    examples = {name: tensor.numpy() for name, tensor in tensors.items()}
     declared: dict[str, tuple[str, Shape | None]] = dict.fromkeys(names, ("float32", None))
-    declared |= {name: (array.dtype.name, array.shape) for name, array in examples.items()}
+    declared |= {
+        name: (str(each.dtype).removeprefix("torch."), tuple(each.shape)) for name, each in tensors.items()
+    }
     specs = input_specs(declared, options)
+    examples = {name: tensor.numpy() for name, tensor in tensors.items()}
 
     def reference(feed: Arrays) -> Arrays:
         with evaluating(module):
             result = module(*(torch.tensor(array) for array in feed.values()))
         outputs = _named_tensors(result, "")
-        return {
-            f"{key}_out" if key in feed else key: tensor.numpy().copy() for key, tensor in outputs.items()
-        }
+        return {f"{key}_out" if key in feed else key: tensor.numpy().copy() for key, tensor in outputs.items()}
 
     cases = tensor_cases(specs, examples, reference)
     # torch.export would take a dynamic axis of length 1 for a constant.

@@ -61,7 +61,7 @@ def trace(
     inputs = tuple(example.clone() for example in examples.values())
     dynamic = torch.export.ShapesCollection()
     for tensor, spec in zip(inputs, ranges, strict=False):
-        dynamic[tensor] = {axis: torch.export.Dim.DYNAMIC for axis in spec.dynamic_axes}
+        dynamic[tensor] = dict.fromkeys(spec.dynamic_axes, torch.export.Dim.DYNAMIC)
     try:
         with evaluating(module), quiet():
             program = torch.onnx.export(
@@ -77,8 +77,6 @@ def trace(
             )
     except torch.onnx.OnnxExporterError as error:
         cause = error.__cause__ or error
-        raise InputError(
-            f"{type(module).__name__}: torch.onnx cannot export it ({first_line(cause)})"
-        ) from error
+        raise InputError(f"{type(module).__name__}: torch.onnx cannot export it ({first_line(cause)})") from error
     assert program is not None
     return program.model

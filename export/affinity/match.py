@@ -136,9 +136,7 @@ def prove(candidate: Candidate) -> Block:
     """The block, or `NotExactError` with the reason."""
     conv, parts = candidate.conv, candidate.parts
     if not parts:
-        raise NotExactError(
-            "the graph's shapes do not show queries repeated along keys and keys along queries"
-        )
+        raise NotExactError("the graph's shapes do not show queries repeated along keys and keys along queries")
     batch, _, queries, keys = sizes(conv.inputs[0])
     weights = pointwise_weights(conv)
     if weights is None or len(weights[0]) != 1:

@@ -44,14 +44,13 @@ def _scalar_per_position(op: OpBuilder, name: str, value: ir.Value, w: Array, bi
     return result
 
 
-def _replace(model: ir.Model, block: Block, scope: str) -> None:
-    op = builder(model, scope)
+def _replace(model: ir.Model, op: OpBuilder, block: Block, scope: str) -> None:
     queries: list[ir.Value] = []
     keys: list[ir.Value] = []
     for index, (part, w) in enumerate(zip(block.parts, block.w, strict=True)):
-        term = _scalar_per_position(op, f"part{index}", part.value, w, 0.0 if index else block.bias)
+        term = _scalar_per_position(op, f"{scope}.part{index}", part.value, w, 0.0 if index else block.bias)
         (queries if part.is_query else keys).append(term)
-    divisor = weight(op, "one", 1.0)
+    divisor = weight(op, f"{scope}.one", 1.0)
     for op_type, scalar in block.scalings:
         divisor = (op.Mul if op_type == "Div" else op.Div)(divisor, op.Squeeze(scalar))
 
@@ -84,6 +83,7 @@ def _most_keys(keys: Size, model: ir.Model, specs: Sequence[InputSpec]) -> Size:
 
 def fused_draft(model: ir.Model, specs: Sequence[InputSpec], cases: Sequence[Case]) -> Draft:
     """Fuse every block of `model` that is proved exact, and list each with what became of it."""
+    op = builder(model)
     sites, obstacle = [], None
     for index, candidate in enumerate(candidates(model.graph)):
         where = _where(candidate.conv)
@@ -92,7 +92,7 @@ def fused_draft(model: ir.Model, specs: Sequence[InputSpec], cases: Sequence[Cas
         except NotExactError as reason:
             sites.append(Site(CONCAT_AFFINITY.name, where, str(reason)))
             continue
-        _replace(model, block, f"affinity{index}")
+        _replace(model, op, block, f"affinity{index}")
         sites.append(Site(CONCAT_AFFINITY.name, where))
         if isinstance(keys := _most_keys(block.keys, model, specs), int) and keys > TOPK_LIMIT:
             obstacle = (

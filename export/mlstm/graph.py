@@ -74,7 +74,7 @@ def mlstm(
 def encoder_graph(encoder: MLSTMEncoder, inputs: Sequence[InputSpec]) -> ir.Model:
     """`inputs` are tokens, lengths, h0 and c0. The graph computes `encoder.forward`."""
     model = new_model("encoder")
-    op = builder(model, "encoder")
+    op = builder(model)
     layers, hidden = len(encoder.layers), encoder.hidden
     shapes = [("batch", "steps"), ("batch",), (layers, "h0_batch", hidden), (layers, "c0_batch", hidden)]
     tokens, lengths, h0, c0 = (add_input(op, *each) for each in zip(inputs, shapes, strict=True))

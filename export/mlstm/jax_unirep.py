@@ -60,9 +60,7 @@ def read_jax_unirep(path: Path) -> MLSTMEncoder:
             "x": (inputs, 4 * hidden),
             "h": (hidden, 4 * hidden),
         }
-        state |= {
-            f"layers.{layer}.w{name}": normalised(layer, name, *shape) for name, shape in shapes.items()
-        }
+        state |= {f"layers.{layer}.w{name}": normalised(layer, name, *shape) for name, shape in shapes.items()}
         state[f"layers.{layer}.b"] = take(f"mlstm.{layer}.b", 4 * hidden)
     if strays := [key for key in unread if key.startswith("mlstm.")]:
         raise InputError(f"{path}: {strays[0]!r} is not part of the mLSTM that jax-unirep 3 computes")

@@ -69,9 +69,7 @@ def _decided(boxes: Tensor, scores: Tensor, class_ids: Tensor, beta: float | Non
 def _case(detector: YoloDetector, name: str, aim: _Aim, image: Tensor) -> Case | None:
     boxes, scores = detector.decode(detector.resize(image))
     if scores.isnan().any() or not boxes.isfinite().all():
-        raise InputError(
-            "the network itself gives NaN or infinity; check that the weights belong to this cfg"
-        )
+        raise InputError("the network itself gives NaN or infinity; check that the weights belong to this cfg")
     best = scores.flatten().topk(min(aim.candidates + 1, scores.numel())).values
     threshold, iou_threshold = float(best[-1]), _NO_SUPPRESSION
     if aim.suppress:
@@ -100,6 +98,6 @@ def detector_cases(detector: YoloDetector, frames: InputSpec) -> list[Case]:
         cases.append(_case(detector, name, aim, seeded_picture(height, width, seed)))
     if not any(cases):
         raise InputError(
-            "the network scores every box alike, so no check of its graph could fail; are the weights trained?"
+            "the network scores its best boxes alike, so no check of its graph could fail; are the weights trained?"
         )
     return [case for case in cases if case]

@@ -9,6 +9,7 @@ from ...engines.errors import InputError, reading
 
 MAX_BYTES = 1 << 20
 
+_CAPITALISED = ("B1", "B2", "workspace_size_limit_MB")  # Darknet's only such keys
 # Like Darknet, which ignores text after a number.
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}(?![0-9])")
 _REAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
@@ -71,6 +72,8 @@ def read_sections(path: Path) -> list[Section]:
             sections.append(Section(path, line[1:-1], number))
         elif equals and sections and key.isascii():
             sections[-1].options.setdefault(key, (value, number))  # the first of duplicates wins
+            if key != key.lower() and key not in _CAPITALISED:
+                raise sections[-1].error("would be ignored by Darknet; write it in lower case, or remove it", key)
         elif line:
             raise InputError(
                 f"{path}, line {number}: expected [section] or key=value, got {raw.strip()[:40]!r}; "

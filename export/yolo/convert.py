@@ -62,6 +62,4 @@ def convert_darknet(path: Path, options: Options) -> Draft:
     ]
     sites.append(Site(GREEDY_NMS.name, f"line {yolos[-1].line}, {yolos[-1].text('nms_kind', 'default')}"))
     cases = detector_cases(detector, specs[0])
-    return Draft(
-        "detector", detector_graph(detector, specs), specs, cases, sites, DETECTION_TOLERANCES, labels
-    )
+    return Draft("detector", detector_graph(detector, specs), specs, cases, sites, DETECTION_TOLERANCES, labels)

@@ -84,9 +84,7 @@ def _activation(section: Section, default: str) -> Activation:
 
 def _convolutional(section: Section, so_far: Architecture) -> Layer:
     channels, height, width = so_far.extent(so_far.last)
-    filters, size, stride, groups = (
-        section.integer(key, 1) for key in ("filters", "size", "stride", "groups")
-    )
+    filters, size, stride, groups = (section.integer(key, 1) for key in ("filters", "size", "stride", "groups"))
     padding = size // 2 if section.integer("pad", 0, least=0) else section.integer("padding", 0, least=0)
     dilation = section.integer("dilation", 1) if size > 1 else 1
     if dilation > 1 and 2 * padding != size - 1:
@@ -96,12 +94,8 @@ def _convolutional(section: Section, so_far: Architecture) -> Layer:
     _require_sane(section, (filters, channels // groups, size * size))
     _require_sane(section, (channels, height + 2 * padding * dilation, width + 2 * padding * dilation))
     normalised = section.integer("batch_normalize", 0, least=0) > 0
-    conv = nn.Conv2d(
-        channels, filters, size, stride, padding * dilation, dilation, groups, bias=not normalised
-    )
-    module = Convolutional(
-        conv, nn.BatchNorm2d(filters) if normalised else None, _activation(section, "logistic")
-    )
+    conv = nn.Conv2d(channels, filters, size, stride, padding * dilation, dilation, groups, bias=not normalised)
+    module = Convolutional(conv, nn.BatchNorm2d(filters) if normalised else None, _activation(section, "logistic"))
     height, width = ((side + 2 * padding - size) // stride + 1 for side in (height, width))
     return Layer(module, [so_far.last], (filters, height, width))
 

@@ -44,7 +44,7 @@ def detector_graph(detector: YoloDetector, inputs: Sequence[InputSpec]) -> ir.Mo
     resized, heads = model.graph.inputs.pop(), list(model.graph.outputs)
     model.graph.outputs.clear()
 
-    op = builder(model, "detector")
+    op = builder(model)
     shapes: list[tuple[int | str, ...]] = [(1, "height", "width", 3), (), ()]
     image, *thresholds = (add_input(op, *each) for each in zip(inputs, shapes, strict=True))
 
@@ -64,9 +64,7 @@ def detector_graph(detector: YoloDetector, inputs: Sequence[InputSpec]) -> ir.Mo
     for index, (head, decode) in enumerate(zip(heads, detector.heads, strict=True)):
         anchors = weight(op, f"{index}.anchors", np.array(decode.anchors))
         alpha = weight(op, f"{index}.alpha", decode.alpha)
-        decoded.append(
-            call_fused(model, op, GRID_SENSITIVE_DECODE, grid_sensitive_decode, head, anchors, alpha)
-        )
+        decoded.append(call_fused(model, op, GRID_SENSITIVE_DECODE, grid_sensitive_decode, head, anchors, alpha))
     boxes, scores = (op.Concat(*parts, axis=1) for parts in zip(*decoded, strict=True))
 
     overlap = (

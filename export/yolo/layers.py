@@ -51,9 +51,7 @@ class Route(nn.Module):
 
     def forward(self, *sources: Tensor) -> Tensor:
         widths = [x.shape[1] // self.groups for x in sources]
-        return torch.cat(
-            [x.narrow(1, self.group * n, n) for x, n in zip(sources, widths, strict=True)], dim=1
-        )
+        return torch.cat([x.narrow(1, self.group * n, n) for x, n in zip(sources, widths, strict=True)], dim=1)
 
 
 class Shortcut(nn.Module):
@@ -82,9 +80,7 @@ class Upsample(nn.Module):
 class Darknet(nn.Module):
     """Gives the outputs of the layers `taps`. Layer i reads the layers `sources[i]`, where -1 is the input."""
 
-    def __init__(
-        self, layers: Sequence[nn.Module], sources: Sequence[Sequence[int]], taps: Sequence[int]
-    ) -> None:
+    def __init__(self, layers: Sequence[nn.Module], sources: Sequence[Sequence[int]], taps: Sequence[int]) -> None:
         super().__init__()
         self.layers, self.sources, self.taps = nn.ModuleList(layers), sources, taps
 

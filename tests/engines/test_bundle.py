@@ -1,0 +1,67 @@
+import json
+
+import numpy as np
+import pytest
+
+from support import ROOT
+from trifuse.engines import InputError, load
+from trifuse.engines.files import read_npz, replacing, write_npz
+from trifuse.tools import check, inspect
+
+
+@pytest.mark.parametrize("kind", ["tensors", "encoder", "detector"])
+def test_a_bundle_of_format_1_opens_whole(kind):
+    """These were written once by format 1. A later format migrates them; they are never made again."""
+    bundle = ROOT / "tests" / "engines" / "format-1" / kind
+    assert check(bundle).passed
+    assert load(bundle).manifest.kind == kind
+    stored = json.loads((bundle / "manifest.json").read_text())
+    assert stored.items() <= json.loads(json.dumps(inspect(bundle))).items()
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "model.onnx", "reference.npz"])
+@pytest.mark.parametrize("damage", ["missing", "truncated"])
+def test_a_damaged_file_is_named(copy_of, name, damage):
+    path = copy_of("encoder") / name
+    path.unlink() if damage == "missing" else path.write_bytes(path.read_bytes()[:300])
+    for job in (check, inspect):
+        with pytest.raises(InputError, match=name):
+            job(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2}, "format 2 is newer"),
+        ({"format": "other"}, "not a trifuse manifest"),
+        ({"kind": "sound"}, "unknown kind"),
+        ({"inputs": 3}, "cannot be read"),
+        ({"vocabulary": None}, "cannot be read"),
+        ({"tolerances": {}}, "cannot be read"),
+        ({"files": {"../secret": "0"}}, "cannot be read"),
+    ],
+)
+def test_a_manifest_that_cannot_be_trusted(copy_of, change, message):
+    path = copy_of("encoder") / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(InputError, match=message):
+        load(path.parent)
+
+
+def test_an_interrupted_write_keeps_the_old_file(tmp_path):
+    def interrupted():
+        with replacing(tmp_path / "out") as file:
+            file.write(b"half")
+            raise KeyboardInterrupt
+
+    (tmp_path / "out").write_text("old")
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_tensors_may_have_any_name(tmp_path):
+    arrays = {name: np.array(index) for index, name in enumerate(["file", "allow_pickle", "/a/b:0", "x"])}
+    with replacing(tmp_path / "t.npz") as file:
+        write_npz(file, arrays)
+    assert read_npz(tmp_path / "t.npz", "tensors") == arrays

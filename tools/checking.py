@@ -1,0 +1,81 @@
+"""`check`: hold a bundle to its stored reference on each backend."""
+
+import math
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..engines.bundle import MODEL, Bundle, PathLike
+from ..engines.errors import BackendUnavailableError
+from ..engines.loader import require_known
+from ..engines.parity import BackendResult, measure
+from ..engines.runtime import OnnxRuntime
+from ..engines.serving import check_plan, fitting_plan
+from .terminal import say, table
+
+
+@dataclass(frozen=True)
+class Report:
+    results: tuple[BackendResult, ...]
+
+    @property
+    def passed(self) -> bool:
+        """Some backend ran, and every one that ran passed."""
+        ran = [result for result in self.results if not result.not_run]
+        return bool(ran) and all(result.passed for result in ran)
+
+    def to_dict(self) -> dict[str, Any]:
+        backends = {
+            result.backend: {
+                "status": result.status,
+                "reason": result.not_run,
+                "measurements": [
+                    # JSON has no infinity.
+                    asdict(each)
+                    | {"error": each.error if math.isfinite(each.error) else None, "passed": each.passed}
+                    for each in result.measurements
+                ],
+            }
+            for result in self.results
+        }
+        return {"passed": self.passed, "backends": backends}
+
+    def show(self) -> None:
+        table(
+            ("backend", "case", "output", "error", "tolerance", ""),
+            (
+                (
+                    result.backend,
+                    each.case,
+                    each.output,
+                    f"{each.error:.1e}",
+                    f"{each.tolerance:.0e}",
+                    verdict,
+                )
+                for result in self.results
+                for each in result.measurements
+                for verdict in ["ok" if each.passed else "FAILED"]
+            ),
+        )
+        for result in self.results:
+            say(result.summary)
+
+
+def check(path: PathLike, backend: str = "auto") -> Report:
+    """`auto` checks every backend that can run here, and reports the others as not run."""
+    require_known(backend)
+    bundle = Bundle.open(path)
+    results = []
+    if backend != "tensorrt":
+        with closing(OnnxRuntime(bundle.read(MODEL))) as runtime:
+            results.append(measure(bundle, runtime))
+    if backend != "onnxruntime":
+        try:
+            plan, gpu = fitting_plan(bundle)
+        except BackendUnavailableError as reason:
+            if backend == "tensorrt":
+                raise
+            results.append(BackendResult("tensorrt", not_run=str(reason)))
+        else:
+            results.append(check_plan(bundle, plan, gpu)[1])
+    return Report(tuple(results))

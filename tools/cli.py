@@ -1,0 +1,142 @@
+"""The `trifuse` command."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from .. import engines, tools
+from ..engines import InputError, ParityError, TrifuseError
+from ..engines.isolation import TIME_LIMIT
+from .inspection import show_bundle, show_plan, show_sites
+from .terminal import say, table
+
+app = typer.Typer(
+    help="Export, build, check and run non-local blocks, multiplicative LSTMs and Grid Sensitive detectors.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A folder that `trifuse export` wrote.")]
+Backend = Annotated[str, Option(metavar="auto|onnxruntime|tensorrt", help="One asked for by name runs or fails.")]
+AsJson = Annotated[bool, Option("--json", help="Print only JSON.")]
+
+
+def _by_name(flag: str, assignments: list[str] | None) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for assignment in assignments or ():
+        name, _, value = assignment.rpartition("=")
+        if not name or name in values:
+            raise InputError(f"{flag} {assignment}: expected NAME=..., once for each input")
+        values[name] = value
+    return values
+
+
+@app.command()
+def export(
+    source: Annotated[
+        str, Argument(help="A Darknet .cfg, an mLSTM checkpoint, an .onnx file, or package.module:factory.")
+    ],
+    output: Annotated[Path, Option("--output", "-o", metavar="BUNDLE", help="The folder to write.")],
+    weights: Annotated[Path | None, Option(help="Darknet weights, or the factory's state dict.")] = None,
+    names: Annotated[Path | None, Option(help="Class names, if no .names file is beside the cfg.")] = None,
+    inputs: Annotated[
+        list[str] | None, Option("--input", metavar="NAME=1x3x224x224", help="A fixed shape.")
+    ] = None,
+    dynamic: Annotated[list[str] | None, Option(metavar="NAME=MIN:OPT:MAX", help="A range of shapes.")] = None,
+    precision: Annotated[str, Option(metavar="fp32")] = "fp32",
+) -> None:
+    """Write a model as a bundle with a fused graph, if that graph passes its parity check."""
+    shapes, ranges = _by_name("--input", inputs), _by_name("--dynamic", dynamic)
+    from ..export import export as export_bundle
+
+    exported = export_bundle(
+        source, output, weights=weights, names=names, inputs=shapes, dynamic=ranges, precision=precision
+    )
+    show_sites(exported.manifest)
+    say(f"{output}: {exported.parity.summary}")
+
+
+@app.command()
+def build(
+    bundle: BundlePath,
+    sm: Annotated[int | None, Option(help="TensorRT-RTX: the GPU architecture to build for, such as 89.")] = None,
+    time_limit: Annotated[float, Option(min=0, help="Seconds after which the build is stopped.")] = TIME_LIMIT,
+) -> None:
+    """Build a TensorRT engine into the bundle."""
+    show_plan(engines.build(bundle, sm=sm, time_limit=time_limit))
+
+
+@app.command()
+def check(bundle: BundlePath, backend: Backend = "auto", as_json: AsJson = False) -> None:
+    """Compare the bundle's results with its stored reference. Needs no PyTorch."""
+    report = tools.check(bundle, backend)
+    if as_json:
+        print(json.dumps(report.to_dict(), indent=1))
+    else:
+        report.show()
+    if not report.passed:
+        raise typer.Exit(ParityError.exit_status)
+
+
+@app.command()
+def run(
+    bundle: BundlePath,
+    inputs: Annotated[list[Path], Argument(help="Pictures or folders of them; FASTA; or .npy and .npz files.")],
+    output: Annotated[Path, Option("--output", "-o", help="JSON for a detector, otherwise .npz.")],
+    backend: Backend = "auto",
+    score_threshold: Annotated[float | None, Option(help="For a detector; 0.25 if not given.")] = None,
+    iou_threshold: Annotated[float | None, Option(help="For a detector; 0.45 if not given.")] = None,
+) -> None:
+    """Run the bundle on files."""
+    say(
+        tools.run(
+            bundle,
+            inputs,
+            output,
+            backend=backend,
+            score_threshold=score_threshold,
+            iou_threshold=iou_threshold,
+        )
+    )
+
+
+@app.command()
+def inspect(bundle: BundlePath, as_json: AsJson = False) -> None:
+    """Show the bundle's inputs, outputs, fused ops and engines."""
+    if as_json:
+        print(json.dumps(tools.inspect(bundle), indent=1))
+    else:
+        show_bundle(bundle)
+
+
+@app.command()
+def doctor() -> None:
+    """Show what is installed, what works here, and what to install."""
+    findings = tools.doctor()
+    table(
+        ("job", "works here", ""),
+        ((each.job, "yes" if each.works else "no", each.detail) for each in findings),
+    )
+
+
+@app.command()
+def demo() -> None:
+    """Export, build, check and time a small seeded model of each method."""
+    outcome = tools.demo()
+    outcome.show()
+    if not outcome.passed:
+        raise typer.Exit(ParityError.exit_status)
+
+
+def main() -> None:
+    try:
+        app()
+    except TrifuseError as error:
+        say(f"trifuse: {error}", error=True)
+        sys.exit(error.exit_status)

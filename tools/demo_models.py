@@ -1,0 +1,131 @@
+"""The demo's three models, each as a bundle and as the plain `torch.onnx` export that users would make."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..engines import ParityError
+from ..engines.files import Array
+from ..engines.metrics import TENSOR_TOLERANCE, relative_error
+from ..engines.runtime import OnnxRuntime
+from ..export import export  # before PyTorch, since it names the extra to install
+
+# isort: split
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from ..export.affinity import NonLocalBlock
+from ..export.mlstm.jax_unirep import VOCABULARY, read_jax_unirep
+from ..export.tracing import trace
+from ..export.yolo import YoloDetector
+from ..export.yolo.cases import seeded_picture
+from ..export.yolo.convert import read_detector
+from .samples import seeded, small_detector_cfg, with_seeded_weights, write_darknet_weights, write_unirep
+
+
+@dataclass(frozen=True)
+class Contest:
+    workload: str
+    plain_export: str
+    bundle: Path
+    plain: Callable[[], Array]
+    fused: Callable[[Any], Array]  # of the loaded bundle
+
+    def rivals(self, model: Any) -> dict[str, Callable[[], object]]:
+        """Times mean nothing unless both sides give the same result."""
+        if not (error := relative_error(self.fused(model), self.plain())) <= TENSOR_TOLERANCE:
+            raise ParityError(f"{self.workload}: the bundle differs from the plain export by {error:.1e}")
+        return {"plain": self.plain, "fused": lambda: self.fused(model)}
+
+
+def plain_session(module: nn.Module, **inputs: Tensor) -> Callable[..., list[Array]]:
+    """The module as `torch.onnx` exports it, in ONNX Runtime."""
+    runtime = OnnxRuntime(ir.to_proto(trace(module, inputs)).SerializeToString())
+    return lambda **arrays: list(runtime.run(arrays).values())
+
+
+def _affinity(folder: Path) -> Contest:
+    block = with_seeded_weights(NonLocalBlock(64, sub_sample=True))
+    with seeded(0):
+        x = torch.randn(1, 64, 32, 32)
+    bundle = export(block, folder / "affinity", example_inputs=(x,)).path
+    plain, inputs = plain_session(block, x=x), {"x": x.numpy()}
+    return Contest(
+        "one block, 64 channels, 32x32",
+        "the traced block",
+        bundle,
+        lambda: plain(**inputs)[0],
+        lambda model: model.run(inputs)["output"],
+    )
+
+
+def _mlstm(folder: Path) -> Contest:
+    checkpoint = write_unirep(folder, hidden=256)
+    bundle = export(checkpoint, folder / "mlstm").path
+    rng = np.random.default_rng(0)
+    peptides = ["".join(rng.choice(list("ACDEFGHIKLMNPQRSTVWY"), size)) for size in rng.integers(5, 31, 32)]
+
+    def tokenised() -> dict[str, Array]:
+        tokens = np.zeros((len(peptides), 31), np.int32)
+        for row, peptide in zip(tokens, peptides, strict=True):
+            row[: len(peptide) + 1] = [VOCABULARY.start, *(VOCABULARY.letters[each] for each in peptide)]
+        return {"tokens": tokens, "lengths": np.array([len(each) + 1 for each in peptides], np.int32)}
+
+    examples = {name: torch.from_numpy(array) for name, array in tokenised().items()}
+    plain = plain_session(read_jax_unirep(checkpoint), **examples)
+    return Contest(
+        "32 peptides of 5 to 30 residues, hidden size 256",
+        "the loop unrolled for 30 residues, with shorter ones padded",
+        bundle,
+        lambda: plain(**tokenised())[0],
+        lambda model: model.embed(peptides).h_avg,
+    )
+
+
+class _Decoded(nn.Module):
+    def __init__(self, detector: YoloDetector) -> None:
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, resized: Tensor) -> tuple[Tensor, Tensor]:
+        return self.detector.decode(resized)
+
+
+def _yolo(folder: Path) -> Contest:
+    cfg = folder / "small.cfg"
+    cfg.write_text(small_detector_cfg())
+    weights = write_darknet_weights(cfg, folder / "small.weights")
+    bundle = export(cfg, folder / "yolo", weights=weights).path
+    detector, _ = read_detector(cfg, weights)
+    image = seeded_picture(480, 640, seed=0)
+    network = plain_session(_Decoded(detector), resized=detector.resize(image))
+
+    def decoded() -> list[Tensor]:
+        return [torch.from_numpy(each) for each in network(resized=detector.resize(image).contiguous().numpy())]
+
+    threshold = float(decoded()[1].flatten().topk(31).values[-2:].mean())
+
+    def plain() -> Array:
+        # PyTorch's threads and ONNX Runtime's would fight for the cores, and flatter us.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            boxes, scores = decoded()
+            return detector.select(image, boxes, scores, threshold, 0.45)["boxes"].numpy()
+        finally:
+            torch.set_num_threads(threads)
+
+    return Contest(
+        "one 640x480 frame with 30 candidates",
+        "the traced network and decode, with the PyTorch reference's resize and NMS",
+        bundle,
+        plain,
+        lambda model: model.detect(image.numpy(), threshold).boxes,
+    )
+
+
+CONTESTS = {"non-local block": _affinity, "mLSTM": _mlstm, "Grid Sensitive": _yolo}

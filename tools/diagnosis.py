@@ -1,0 +1,71 @@
+"""`doctor`: what is installed, what works here, and what to install."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..engines.errors import BackendUnavailableError, TrifuseError, require
+from ..engines.flavours import EXTRAS, FULL, TITLES, import_tensorrt, preferred_flavour
+from ..engines.gpu import Gpu, current_gpu
+from ..engines.isolation import isolated
+
+_TIME_LIMIT = 120
+
+
+@dataclass(frozen=True)
+class Finding:
+    job: str
+    works: bool
+    detail: str  # what does the job, or what is missing
+
+
+def _versions(*modules: str) -> str:
+    return ", ".join(f"{name} {importlib.import_module(name).__version__}" for name in modules)
+
+
+def _run() -> str:
+    return _versions("onnxruntime", "numpy")
+
+
+def _export() -> str:
+    importlib.import_module("..export", __package__)
+    return _versions("torch", "onnx", "onnxscript")
+
+
+def _gpu() -> Gpu:
+    require("rtx", "cuda")
+    if (gpu := current_gpu()) is None:
+        raise BackendUnavailableError("no NVIDIA GPU, or no driver new enough for cuda-bindings")
+    return gpu
+
+
+def _build() -> str:
+    flavour = preferred_flavour()
+    require(EXTRAS[flavour], "polygraphy", "onnx", "cuda")
+    if flavour == FULL:
+        _gpu()
+    return f"{TITLES[flavour]} {import_tensorrt(flavour).__version__}, {_versions('polygraphy')}"
+
+
+def _serve() -> str:
+    import_tensorrt(preferred_flavour())
+    return str(_gpu())
+
+
+_PROBES: dict[str, Callable[[], str]] = {
+    "run and check on the CPU": _run,
+    "export": _export,
+    "build engines": _build,
+    "run and check engines": _serve,
+}
+
+
+def doctor() -> list[Finding]:
+    """Each probe imports its libraries in a child process, so a broken install is a finding too."""
+    findings = []
+    for job, probe in _PROBES.items():
+        try:
+            findings.append(Finding(job, True, isolated("the import", _TIME_LIMIT, probe)))
+        except TrifuseError as error:
+            findings.append(Finding(job, False, str(error)))
+    return findings

@@ -1,0 +1,31 @@
+"""Printing in which names from users' files stay text."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+
+def _plain(text: str) -> Text:
+    """Neither markup nor a terminal's control codes."""
+    return Text("".join(each if each.isprintable() else repr(each)[1:-1] for each in text))
+
+
+def say(text: str, *, error: bool = False) -> None:
+    Console(stderr=error, soft_wrap=True).print(_plain(text))
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    grid = Table(*(Column(header, overflow="fold") for header in headers), box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        grid.add_row(*(_plain(str(cell)) for cell in row))
+    console = Console()
+    if not console.is_terminal:  # a file or a pipe has no width to wrap at
+        console.width = 1000
+    console.print(grid)
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:.1f} MB"
