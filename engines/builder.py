@@ -8,7 +8,7 @@ from typing import Any
 from .bundle import MODEL, Bundle, PathLike
 from .errors import BackendUnavailableError, InputError, ParityError, first_line, require
 from .flavours import EXTRAS, FULL, RTX, TITLES, import_tensorrt, preferred_flavour
-from .gpu import current_gpu
+from .gpu import current_gpu, require_gpu
 from .isolation import TIME_LIMIT, isolated
 from .plans import Plan, add_plan
 from .serving import check_plan
@@ -25,11 +25,11 @@ def build(path: PathLike, *, sm: int | None = None, time_limit: float = TIME_LIM
     require(EXTRAS[flavour], "polygraphy", "onnx", "cuda")
     if obstacle := bundle.manifest.tensorrt_obstacle:
         raise InputError(f"{bundle.path}: {obstacle}")
-    gpu = current_gpu()
+    gpu = require_gpu() if flavour == FULL else current_gpu()
     for_this_gpu = gpu is not None and sm in (None, gpu.sm)
     if flavour == FULL and not for_this_gpu:
         raise BackendUnavailableError(
-            f"full TensorRT builds only for the GPU that it runs on, and this machine has {gpu or 'none'}; "
+            f"full TensorRT builds only for the GPU that it runs on, and this machine has {gpu}; "
             "build on the device"
         )
     if gpu and for_this_gpu:
@@ -93,6 +93,9 @@ def _compile(bundle: Bundle, flavour: str, sm: int | None, for_this_gpu: bool) -
             network = loaders.network_from_onnx_bytes(_graph_for_tensorrt(bundle), strongly_typed=True)
             config = configure(*network[:2])
             config.clear_flag(trt.BuilderFlag.TF32)  # on by default, with a 10-bit mantissa
+            # From TensorRT 10.6. Without it x - x may become 0, and the affinity's guard against NaN with it.
+            if hasattr(trt.BuilderFlag, "STRICT_NANS"):
+                config.set_flag(trt.BuilderFlag.STRICT_NANS)
             return bytes(loaders.engine_bytes_from_network(network, config)), trt.__version__
     except PolygraphyException as error:
         raise InputError(

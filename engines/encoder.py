@@ -14,8 +14,8 @@ from .tokens import Tokenizer
 
 # One call keeps a hidden state for every step and row. This many numbers at most keep memory flat.
 _STATES_PER_CALL = 1 << 21
-# A call ends once this share of its rows has finished, so that little work goes into padding.
-_FINISHED_SHARE = 1 / 16
+# One more call costs about as much as this many multiplications by a recurrent weight.
+_CALL_COST = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ class Encoder(Model):
         self._tokenizer = Tokenizer(manifest.vocabulary)
         self._token_count = manifest.vocabulary.size
         self._max_batch, self._max_steps = manifest.input("tokens").max
-        self._hidden = manifest.input("h0").max[2]
+        layers, _, self._hidden = manifest.input("h0").max
+        self._padding_per_call = _CALL_COST // (5 * layers * self._hidden**2)
 
     def embed(self, sequences: Iterable[str], names: Sequence[str] | None = None) -> Embeddings:
         """Embed each sequence. All are validated before any is run; `names` stand for them in errors."""
@@ -58,8 +59,7 @@ class Encoder(Model):
         state: Arrays = {}
         start, running = 0, len(tokens)
         while running:
-            affordable = max(min(_STATES_PER_CALL // (running * self._hidden), self._max_steps), 1)
-            stop = min(start + affordable, int(lengths[running - 1 - int(running * _FINISHED_SHARE)]))
+            stop = self._end_of_stretch(lengths[:running], start)
             padded = b"".join(each[start:stop].ljust(stop - start, b"\0") for each in tokens[:running])
             stretch = np.frombuffer(padded, np.uint8).reshape(running, -1).astype(np.int32)
             steps = np.minimum(lengths[:running], stop) - start
@@ -72,6 +72,14 @@ class Encoder(Model):
             state = {"h0": outputs["h_state"][:, :going_on], "c0": outputs["c_state"][:, :going_on]}
             start, running = stop, going_on
         result.h_avg[rows] = h_sum / lengths[:, None]
+
+    def _end_of_stretch(self, lengths: Array, start: int) -> int:
+        """Go past the end of the shortest sequences only while padding them is cheaper than another call."""
+        ends = lengths[::-1]
+        padding = ends * np.arange(1, len(ends) + 1) - ends.cumsum()
+        worth_it = ends[padding.searchsorted(self._padding_per_call, "right") - 1]
+        affordable = max(min(_STATES_PER_CALL // (len(ends) * self._hidden), self._max_steps), 1)
+        return min(int(worth_it), start + affordable)
 
     def _validate(self, inputs: Arrays) -> None:
         tokens, lengths = inputs["tokens"], inputs["lengths"]

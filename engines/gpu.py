@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .errors import BackendUnavailableError
+from .errors import BackendUnavailableError, first_line, require
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,29 @@ def cuda_result(returned: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
-def current_gpu() -> Gpu | None:
-    """None without a device, a driver or cuda-bindings."""
+def require_gpu() -> Gpu:
+    require("rtx", "cuda")
     try:
         from cuda.bindings import runtime
 
-        properties = cuda_result(runtime.cudaGetDeviceProperties(cuda_result(runtime.cudaGetDevice())))
         driver = cuda_result(runtime.cudaDriverGetVersion())
-    except (ImportError, RuntimeError, BackendUnavailableError):
-        return None
+        status, device = runtime.cudaGetDevice()
+    except (ImportError, RuntimeError) as error:
+        raise BackendUnavailableError(f"CUDA does not load ({first_line(error)})") from error
+    if not driver:
+        raise BackendUnavailableError("this machine has no NVIDIA driver")
+    if status.name == "cudaErrorInsufficientDriver":
+        raise BackendUnavailableError(
+            f'the driver is older than cuda-bindings needs: run `pip install "cuda-bindings=={driver // 1000}.*"`'
+        )
+    if int(status):
+        raise BackendUnavailableError(f"no NVIDIA GPU is usable here ({status.name})")
+    properties = cuda_result(runtime.cudaGetDeviceProperties(device))
     return Gpu(properties.name.decode(), 10 * properties.major + properties.minor, driver)
+
+
+def current_gpu() -> Gpu | None:
+    try:
+        return require_gpu()
+    except BackendUnavailableError:
+        return None

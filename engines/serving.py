@@ -6,7 +6,7 @@ from dataclasses import replace
 from .bundle import Bundle
 from .errors import BackendUnavailableError, InputError, ParityError, is_installed
 from .flavours import import_tensorrt
-from .gpu import Gpu, current_gpu
+from .gpu import Gpu, require_gpu
 from .isolation import TIME_LIMIT, isolated
 from .parity import BackendResult, measure
 from .plans import Plan, plans_of
@@ -18,9 +18,7 @@ def fitting_plan(bundle: Bundle) -> tuple[Plan, Gpu]:
     plans = plans_of(bundle)
     if not plans:
         raise BackendUnavailableError(f"{bundle.path} has no engine; run `trifuse build`")
-    gpu = current_gpu()
-    if gpu is None:
-        raise BackendUnavailableError("no NVIDIA GPU is usable here; see `trifuse doctor`")
+    gpu = require_gpu()
     for plan in sorted(plans, key=lambda plan: plan.sm is None):
         installed = is_installed(plan.flavour) and import_tensorrt(plan.flavour).__version__ == plan.version
         if installed and plan.sm in (None, gpu.sm):

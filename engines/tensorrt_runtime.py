@@ -71,7 +71,8 @@ class TensorRtRuntime:
         up, down = cuda.cudaMemcpyKind.cudaMemcpyHostToDevice, cuda.cudaMemcpyKind.cudaMemcpyDeviceToHost
         with self._lock:
             for name, array in inputs.items():
-                if not context.set_input_shape(name, array.shape):
+                is_new_shape = tuple(context.get_tensor_shape(name)) != array.shape
+                if is_new_shape and not context.set_input_shape(name, array.shape):
                     raise InputError(f"input {name!r}: the engine does not take the shape {array.shape}")
                 address = self._buffer(name, array.nbytes)
                 context.set_tensor_address(name, address)

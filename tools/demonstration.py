@@ -64,7 +64,7 @@ def demo() -> Demo:
                 size, not_run = None, f"building and running engines, because {reason}"
             report = check(contest.bundle)
             if not not_run and (skipped := report.results[-1].not_run):
-                not_run = f"the engines, which were only built, because {skipped}"
+                not_run = f"the engines, which were built but not checked or timed, because {skipped}"
             with load(contest.bundle, "onnxruntime") as model:
                 plain, fused = side_by_side(contest.rivals(model), rounds=3, turn=0.15).values()
             rows.append(Row(method, contest.workload, contest.plain_export, report, plain, fused, size, not_run))

@@ -4,9 +4,9 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..engines.errors import BackendUnavailableError, TrifuseError, require
+from ..engines.errors import TrifuseError, require
 from ..engines.flavours import EXTRAS, FULL, TITLES, import_tensorrt, preferred_flavour
-from ..engines.gpu import Gpu, current_gpu
+from ..engines.gpu import require_gpu
 from ..engines.isolation import isolated
 
 _TIME_LIMIT = 120
@@ -32,24 +32,17 @@ def _export() -> str:
     return _versions("torch", "onnx", "onnxscript")
 
 
-def _gpu() -> Gpu:
-    require("rtx", "cuda")
-    if (gpu := current_gpu()) is None:
-        raise BackendUnavailableError("no NVIDIA GPU, or no driver new enough for cuda-bindings")
-    return gpu
-
-
 def _build() -> str:
     flavour = preferred_flavour()
     require(EXTRAS[flavour], "polygraphy", "onnx", "cuda")
     if flavour == FULL:
-        _gpu()
+        require_gpu()
     return f"{TITLES[flavour]} {import_tensorrt(flavour).__version__}, {_versions('polygraphy')}"
 
 
 def _serve() -> str:
     import_tensorrt(preferred_flavour())
-    return str(_gpu())
+    return str(require_gpu())
 
 
 _PROBES: dict[str, Callable[[], str]] = {

@@ -7,13 +7,12 @@ With the keys in falling order of b, the keys that query i sees are a prefix. If
 Only differences of b meet g, so a large a and b of opposite sign cost no precision in the sums.
 """
 
-import math
 from typing import Any
 
 import onnx_ir as ir
 from onnxscript import OpBuilder
 
-from ..graphs import BOOL, FLOAT, INT64, arange, size, subgraph
+from ..graphs import INT32, INT64, arange, size, subgraph
 
 
 def concat_affinity(op: OpBuilder, a: ir.Value, b: ir.Value, g: ir.Value, divisor: ir.Value) -> Any:
@@ -41,21 +40,19 @@ def concat_affinity(op: OpBuilder, a: ir.Value, b: ir.Value, g: ir.Value, diviso
 
 def _last_seen_key(op: OpBuilder, cut: ir.Value, b: ir.Value, first: ir.Value, keys: ir.Value) -> Any:
     """Binary search, for all queries at once, for the last k from `first` on with b[k] > cut."""
+    flat_cut = op.Reshape(cut, [-1])
 
-    def halve(op: OpBuilder, _: ir.Value, go_on: ir.Value, k: ir.Value, span: ir.Value) -> Any:
-        half = op.Div(span, 2)
-        seen = op.Greater(op.Gather(b, op.Add(k, half)), cut)
-        return op.Identity(go_on), op.Add(k, op.Mul(op.Cast(seen, to=INT64), half)), op.Sub(span, half)
+    def halve(op: OpBuilder, k: ir.Value, half: ir.Value) -> Any:
+        # In ONNX Runtime, Gather and Where would each double the time of this step.
+        seen = op.Greater(op.GatherElements(b, op.Add(k, half)), flat_cut)
+        return op.Add(k, op.Mul(op.Cast(seen, to=INT32), half))
 
-    state = [
-        ir.val("round", INT64, ()),
-        ir.val("go_on", BOOL, ()),
-        ir.val("k", INT64, (None, None)),
-        ir.val("span", INT64, (1,)),
-    ]
-    # At least ⌈log₂ keys⌉ whatever the rounding. A round too many changes nothing.
-    log2_keys = op.Mul(op.Log(op.Cast(op.Squeeze(keys), to=FLOAT)), 1 / math.log(2))
-    rounds = op.Cast(op.Add(log2_keys, 1.001), to=INT64)
-    start = op.Expand(first, op.Shape(cut))
-    k, _ = op.Loop(rounds, True, start, keys, body=subgraph(op, "halve", halve, state, 3), _outputs=2)
-    return k
+    # After t rounds, ⌈keys / 2^t⌉ keys are left to choose from, whichever way each round went.
+    powers = op.Constant(value_ints=[1 << t for t in range(31)])
+    rounds = op.ReduceSum(op.Cast(op.LessOrEqual(powers, keys), to=INT64))
+    left = op.Add(op.Div(op.Sub(keys, 1), op.Slice(powers, [0], rounds)), 1)
+    halves = op.Cast(op.Div(left, 2), to=INT32)
+
+    start = op.Reshape(op.Expand(op.Cast(first, to=INT32), op.Shape(cut)), [-1])
+    body = subgraph(op, "halve", halve, [ir.val("k", INT32, (None,)), ir.val("half", INT32, ())], 1)
+    return op.Reshape(op.Scan(start, halves, body=body, num_scan_inputs=1), op.Shape(cut))

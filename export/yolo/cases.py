@@ -98,6 +98,7 @@ def detector_cases(detector: YoloDetector, frames: InputSpec) -> list[Case]:
         cases.append(_case(detector, name, aim, seeded_picture(height, width, seed)))
     if not any(cases):
         raise InputError(
-            "the network scores its best boxes alike, so no check of its graph could fail; are the weights trained?"
+            "the network scores its best boxes alike, so no check of its graph could fail; "
+            "are the weights trained?"
         )
     return [case for case in cases if case]

@@ -92,6 +92,12 @@ def test_full_tensorrt_is_preferred_and_builds_only_for_its_own_gpu(copy_of):
     assert "full TensorRT builds only for the GPU that it runs on" in done.stderr
 
 
+def test_an_older_driver_is_not_mistaken_for_no_gpu(copy_of):
+    done = on_stand_in("build", copy_of("tensors"), STAND_IN_DRIVER="12060")
+    assert done.returncode == 3
+    assert 'pip install "cuda-bindings==12.*"' in done.stderr
+
+
 def test_the_stand_ins_use_only_names_that_the_real_libraries_have():
     def invented(body, real):
         named = [node for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name[0] != "_"]

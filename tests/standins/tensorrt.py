@@ -83,6 +83,8 @@ class IExecutionContext:
         return True
 
     def get_tensor_shape(self, name):
+        if self._engine.get_tensor_mode(name) is TensorIOMode.INPUT:
+            return self._shapes.get(name, (-1,))
         return self._results()[name].shape
 
     def update_device_memory_size_for_shapes(self):

@@ -5,13 +5,14 @@ import enum
 import os
 from types import SimpleNamespace
 
-Status = enum.IntEnum("Status", {"cudaSuccess": 0, "cudaErrorInvalidValue": 1})
+Status = enum.IntEnum("Status", {"cudaSuccess": 0, "cudaErrorInvalidValue": 1, "cudaErrorInsufficientDriver": 35})
 cudaMemcpyKind = enum.Enum("cudaMemcpyKind", "cudaMemcpyHostToDevice cudaMemcpyDeviceToHost")
 allocations = {}
+DRIVER = int(os.environ.get("STAND_IN_DRIVER", 13010))
 
 
 def cudaGetDevice():
-    return Status.cudaSuccess, 0
+    return (Status.cudaSuccess, 0) if DRIVER >= 13000 else (Status.cudaErrorInsufficientDriver, None)
 
 
 def cudaGetDeviceProperties(device):
@@ -20,7 +21,7 @@ def cudaGetDeviceProperties(device):
 
 
 def cudaDriverGetVersion():
-    return Status.cudaSuccess, 13010
+    return Status.cudaSuccess, DRIVER
 
 
 def cudaStreamCreate():
