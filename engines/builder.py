@@ -22,7 +22,7 @@ def build(path: PathLike, *, sm: int | None = None, time_limit: float = TIME_LIM
     """
     bundle = Bundle.open(path)
     flavour = preferred_flavour()
-    require(EXTRAS[flavour], "polygraphy", "onnx", "cuda")
+    require(EXTRAS[flavour], "polygraphy", "onnx", "cuda.bindings")
     if obstacle := bundle.manifest.tensorrt_obstacle:
         raise InputError(f"{bundle.path}: {obstacle}")
     gpu = require_gpu() if flavour == FULL else current_gpu()

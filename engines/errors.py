@@ -29,7 +29,12 @@ class BackendUnavailableError(TrifuseError):
 
 
 def is_installed(module: str) -> bool:
-    return importlib.util.find_spec(module.partition(".")[0]) is not None
+    """A user's own folder named `tensorrt` or `onnx` imports too, but has no origin."""
+    try:
+        spec = importlib.util.find_spec(module)
+    except ModuleNotFoundError:
+        return False
+    return spec is not None and spec.origin is not None
 
 
 def install_hint(extra: str) -> str:

@@ -25,7 +25,7 @@ def cuda_result(returned: tuple[Any, ...]) -> Any:
 
 
 def require_gpu() -> Gpu:
-    require("rtx", "cuda")
+    require("rtx", "cuda.bindings")
     try:
         from cuda.bindings import runtime
 

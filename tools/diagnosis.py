@@ -34,7 +34,7 @@ def _export() -> str:
 
 def _build() -> str:
     flavour = preferred_flavour()
-    require(EXTRAS[flavour], "polygraphy", "onnx", "cuda")
+    require(EXTRAS[flavour], "polygraphy", "onnx", "cuda.bindings")
     if flavour == FULL:
         require_gpu()
     return f"{TITLES[flavour]} {import_tensorrt(flavour).__version__}, {_versions('polygraphy')}"

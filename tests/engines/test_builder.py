@@ -32,6 +32,12 @@ def test_a_build_replaces_only_the_engine_of_its_own_target(copy_of):
         build(bundle, sm=87)
 
 
+def test_a_folder_named_tensorrt_is_not_taken_for_the_library(copy_of, tmp_path, monkeypatch):
+    (tmp_path / "tensorrt").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert build(copy_of("tensors")).flavour == "tensorrt_rtx"
+
+
 def test_optional_inputs_stay_inputs_of_the_engine(bundles):
     graph = onnx.load_from_string(builder._graph_for_tensorrt(Bundle.open(bundles / "detector"))).graph
     free = {each.name for each in graph.input} - {each.name for each in graph.initializer}
