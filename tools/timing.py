@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-# A session's first two calls allocate.
+# ONNX Runtime allocates during its first two calls.
 _WARM_UP_CALLS = 3
 _WARM_UP_SECONDS = 5.0
 # Thread pools spin for a while after their work, and would take the cores from the next rival.
