@@ -8,10 +8,17 @@ from typing import Any
 from .bundle import MODEL, Bundle, PathLike
 from .errors import BackendUnavailableError, InputError, ParityError, first_line, require
 from .flavours import EXTRAS, FULL, RTX, TITLES, import_tensorrt, preferred_flavour
-from .gpu import current_gpu, require_gpu
+from .gpu import Gpu, current_gpu, require_gpu
 from .isolation import TIME_LIMIT, isolated
 from .plans import Plan, add_plan
 from .serving import check_plan
+
+
+def build_setup() -> tuple[str, Gpu | None]:
+    """The flavour and the GPU that a build would use here, or an error that says what is missing."""
+    flavour = preferred_flavour()
+    require(EXTRAS[flavour], "polygraphy", "onnx", "cuda.bindings")
+    return flavour, require_gpu() if flavour == FULL else current_gpu()
 
 
 def build(path: PathLike, *, sm: int | None = None, time_limit: float = TIME_LIMIT) -> Plan:
@@ -21,11 +28,9 @@ def build(path: PathLike, *, sm: int | None = None, time_limit: float = TIME_LIM
     architecture `sm` or, with no GPU here, for any; such an engine is checked at its first load.
     """
     bundle = Bundle.open(path)
-    flavour = preferred_flavour()
-    require(EXTRAS[flavour], "polygraphy", "onnx", "cuda.bindings")
+    flavour, gpu = build_setup()
     if obstacle := bundle.manifest.tensorrt_obstacle:
         raise InputError(f"{bundle.path}: {obstacle}")
-    gpu = require_gpu() if flavour == FULL else current_gpu()
     for_this_gpu = gpu is not None and sm in (None, gpu.sm)
     if flavour == FULL and not for_this_gpu:
         raise BackendUnavailableError(

@@ -50,11 +50,10 @@ class Report:
                     each.output,
                     f"{each.error:.1e}",
                     f"{each.tolerance:.0e}",
-                    verdict,
+                    "ok" if each.passed else "FAILED",
                 )
                 for result in self.results
                 for each in result.measurements
-                for verdict in ["ok" if each.passed else "FAILED"]
             ),
         )
         for result in self.results:

@@ -4,8 +4,9 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..engines.errors import TrifuseError, require
-from ..engines.flavours import EXTRAS, FULL, TITLES, import_tensorrt, preferred_flavour
+from ..engines.builder import build_setup
+from ..engines.errors import TrifuseError
+from ..engines.flavours import TITLES, import_tensorrt, preferred_flavour
 from ..engines.gpu import require_gpu
 from ..engines.isolation import isolated
 
@@ -33,10 +34,7 @@ def _export() -> str:
 
 
 def _build() -> str:
-    flavour = preferred_flavour()
-    require(EXTRAS[flavour], "polygraphy", "onnx", "cuda.bindings")
-    if flavour == FULL:
-        require_gpu()
+    flavour, _ = build_setup()
     return f"{TITLES[flavour]} {import_tensorrt(flavour).__version__}, {_versions('polygraphy')}"
 
 

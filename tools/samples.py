@@ -14,6 +14,7 @@ from ..engines.files import Arrays, write_npz
 from ..export.mlstm.jax_unirep import FILE_NAME, VOCABULARY
 from ..export.yolo.cfg import read_sections
 from ..export.yolo.darknet import read_architecture
+from ..export.yolo.heads import class_count
 from ..export.yolo.weights import stored_tensors
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -82,7 +83,7 @@ def write_darknet_weights(cfg: Path, weights: Path, seed: int = 0) -> Path:
     architecture = read_architecture(read_sections(cfg))
     network = with_seeded_weights(architecture.network().to_empty(device="cpu"), seed)
     for index, yolo in architecture.yolos.items():
-        network.state_dict()[f"layers.{index - 1}.conv.bias"][4 :: 5 + yolo.integer("classes", 20)] -= 2
+        network.state_dict()[f"layers.{index - 1}.conv.bias"][4 :: 5 + class_count(yolo)] -= 2
     header = struct.pack("<3iQ", 0, 2, 0, 0)
     weights.write_bytes(header + b"".join(tensor.numpy().tobytes() for tensor in stored_tensors(network)))
     return weights
