@@ -33,7 +33,7 @@ CONCAT_AFFINITY = Contract(
 
 # One layer. Step t of sequence s reads x·Wmx and x·Wx + b from row rows[t, s] of the two tables, so the
 # same op serves a vocabulary and projections hoisted out of the loop. Gates are ordered i, f, o, u.
-# Each length is from 1 to steps, and h_steps is unspecified past it.
+# Each length is from 1 to steps, and h_steps past it is finite but otherwise unspecified.
 MLSTM = Contract(
     "MLSTM",
     inputs=(
@@ -89,3 +89,6 @@ GREEDY_NMS = Contract(
         Operand("candidates", "int32", ("batch",)),
     ),
 )
+
+# The ops that `build` can lower to plugins.
+WITH_KERNELS = (CONCAT_AFFINITY, MLSTM)

@@ -5,12 +5,18 @@ import pytest
 from hypothesis import settings
 
 from support import data
+from trifuse.engines.gpu import current_gpu
 from trifuse.export import export
 from trifuse.export.affinity import NonLocalBlock
 from trifuse.tools.samples import small_detector_cfg, with_seeded_weights, write_darknet_weights, write_unirep
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    return current_gpu() or pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session")

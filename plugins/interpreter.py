@@ -1,0 +1,31 @@
+"""Kernels on the CPU, in Triton's interpreter, which runs the programs of a launch one after another."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from numpy.typing import NDArray
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+
+from .launch import Call
+from .ptx import signature
+
+
+def interpret(call: Call, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> None:
+    """Needs a process that set TRITON_INTERPRET=1 before it imported Triton."""
+    kernel, launch = call.plugin.kernel, call.launch
+    assert isinstance(kernel, InterpretedFunction)
+    assert all(array.flags.c_contiguous for array in (*inputs, *outputs))
+    values = [*inputs, *launch.scalars.values(), *outputs]
+    arguments = [
+        value if kind == "i32" else _pointer(value, tl.str_to_ty(kind, None))
+        for value, kind in zip(values, signature(call).values(), strict=True)
+    ]
+    with np.errstate(all="ignore"):  # a GPU overflows in silence too
+        kernel[(launch.programs,)](*arguments, *launch.constants.values())
+
+
+def _pointer(array: NDArray[Any], kind: Any) -> Any:
+    """Triton itself takes only PyTorch's tensors."""
+    return tl.tensor(TensorHandle(np.array([array.ctypes.data], np.uint64), kind), kind)
