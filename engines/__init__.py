@@ -2,6 +2,7 @@
 
 from .builder import build
 from .detector import Detections, Detector
+from .emission import emit
 from .encoder import Embeddings, Encoder
 from .errors import BackendUnavailableError, InputError, ParityError, TrifuseError
 from .loader import load
@@ -18,5 +19,6 @@ __all__ = [
     "ParityError",
     "TrifuseError",
     "build",
+    "emit",
     "load",
 ]

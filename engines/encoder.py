@@ -1,7 +1,8 @@
 """A loaded mLSTM encoder: sequences of any length in, embeddings out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,8 @@ class Embeddings:
 
 
 class Encoder(Model):
+    _validated_by_value = ("tokens", "lengths")
+
     def __init__(self, manifest: Manifest, runtime: Runtime) -> None:
         super().__init__(manifest, runtime)
         assert manifest.vocabulary is not None
@@ -81,7 +84,7 @@ class Encoder(Model):
         affordable = max(min(_STATES_PER_CALL // (len(ends) * self._hidden), self._max_steps), 1)
         return min(int(worth_it), start + affordable)
 
-    def _validate(self, inputs: Arrays) -> None:
+    def _validate(self, inputs: Mapping[str, Any]) -> None:
         tokens, lengths = inputs["tokens"], inputs["lengths"]
         batch, steps = tokens.shape
         if len(lengths) != batch or lengths.min() < 1 or lengths.max() > steps:

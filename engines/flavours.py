@@ -11,6 +11,9 @@ RTX = "tensorrt_rtx"
 TITLES = {FULL: "TensorRT", RTX: "TensorRT-RTX"}
 EXTRAS = {FULL: "tensorrt", RTX: "rtx"}
 
+# Ahead-of-time plugins arrived in 10.9, and have a known fault in 10.14.
+PLUGINS_FROM = (10, 15)
+
 
 def preferred_flavour() -> str:
     for flavour in (FULL, RTX):
@@ -28,3 +31,15 @@ def import_tensorrt(flavour: str) -> Any:
         raise BackendUnavailableError(
             f"{TITLES[flavour]} does not import ({first_line(error)}): {install_hint(EXTRAS[flavour])}"
         ) from error
+
+
+def require_plugin_support(flavour: str, version: str) -> None:
+    if flavour == RTX:
+        raise BackendUnavailableError("TensorRT-RTX takes no plugins")
+    if tuple(map(int, version.split(".")[:2])) < PLUGINS_FROM:
+        needed = ".".join(map(str, PLUGINS_FROM))
+        raise BackendUnavailableError(f"the plugins need TensorRT {needed} or later, and this is {version}")
+
+
+def import_plugin_module() -> Any:
+    return importlib.import_module(f"{FULL}.plugin")

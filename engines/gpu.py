@@ -11,9 +11,17 @@ class Gpu:
     name: str
     sm: int
     driver: int
+    ordinal: int = 0
 
     def __str__(self) -> str:
         return f"{self.name} (SM {self.sm}, CUDA driver {self.driver // 1000}.{self.driver % 1000 // 10})"
+
+
+def cuda_driver() -> Any:
+    """The driver API, since the runtime API knows nothing of a context that an application made."""
+    from cuda.bindings import driver
+
+    return driver
 
 
 def cuda_result(returned: tuple[Any, ...]) -> Any:
@@ -25,24 +33,28 @@ def cuda_result(returned: tuple[Any, ...]) -> Any:
 
 
 def require_gpu() -> Gpu:
+    """The GPU of the calling thread's CUDA context, or the first one if it has none."""
     require("rtx", "cuda.bindings")
     try:
-        from cuda.bindings import runtime
-
-        driver = cuda_result(runtime.cudaDriverGetVersion())
-        status, device = runtime.cudaGetDevice()
-    except (ImportError, RuntimeError) as error:
-        raise BackendUnavailableError(f"CUDA does not load ({first_line(error)})") from error
-    if not driver:
-        raise BackendUnavailableError("this machine has no NVIDIA driver")
-    if status.name == "cudaErrorInsufficientDriver":
-        raise BackendUnavailableError(
-            f'the driver is older than cuda-bindings needs: run `pip install "cuda-bindings=={driver // 1000}.*"`'
-        )
+        cuda = cuda_driver()
+        (status,) = cuda.cuInit(0)
+    except ImportError as error:
+        raise BackendUnavailableError(f"cuda-bindings does not import ({first_line(error)})") from error
+    except RuntimeError as error:
+        raise BackendUnavailableError("this machine has no NVIDIA driver") from error
     if int(status):
         raise BackendUnavailableError(f"no NVIDIA GPU is usable here ({status.name})")
-    properties = cuda_result(runtime.cudaGetDeviceProperties(device))
-    return Gpu(properties.name.decode(), 10 * properties.major + properties.minor, driver)
+    has_context = int(cuda_result(cuda.cuCtxGetCurrent()))
+    device = cuda_result(cuda.cuCtxGetDevice() if has_context else cuda.cuDeviceGet(0))
+    major, minor = (
+        cuda_result(cuda.cuDeviceGetAttribute(attribute, device))
+        for attribute in (
+            cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        )
+    )
+    name = cuda_result(cuda.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
+    return Gpu(name, 10 * major + minor, cuda_result(cuda.cuDriverGetVersion()), int(device))
 
 
 def current_gpu() -> Gpu | None:

@@ -1,6 +1,7 @@
 """`load`: choose a backend for a bundle and open it there."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from .bundle import ENGINES, MODEL, Bundle, PathLike
@@ -10,30 +11,24 @@ from .errors import InputError, TrifuseError
 from .gpu import current_gpu
 from .model import Model
 from .runtime import OnnxRuntime, Runtime
-from .serving import checked_plan
-from .tensorrt_runtime import TensorRtRuntime
+from .serving import checked_runtime
 
 BACKENDS = ("onnxruntime", "tensorrt")
 
 _CLASSES: dict[str, type[Model]] = {"tensors": Model, "encoder": Encoder, "detector": Detector}
 
 
-def require_known(backend: str) -> None:
-    if backend not in ("auto", *BACKENDS):
-        raise InputError(f"no backend named {backend!r}; choose auto, {' or '.join(BACKENDS)}")
-
-
-def _engine(bundle: Bundle) -> Runtime:
-    plan = checked_plan(bundle)
-    return TensorRtRuntime(plan.flavour, plan.read(bundle))
+def require_known(backend: str, known: Sequence[str] = BACKENDS) -> None:
+    if backend not in ("auto", *known):
+        raise InputError(f"no backend named {backend!r}; choose auto, {', '.join(known[:-1])} or {known[-1]}")
 
 
 def _runtime(bundle: Bundle, backend: str) -> Runtime:
     if backend == "tensorrt":
-        return _engine(bundle)
+        return checked_runtime(bundle)
     if backend == "auto" and any(bundle.path.glob(f"{ENGINES}/*.plan")) and current_gpu():
         try:
-            return _engine(bundle)
+            return checked_runtime(bundle)
         except TrifuseError as error:
             warnings.warn(f"running on ONNX Runtime, because {error}", stacklevel=3)
     return OnnxRuntime(bundle.read(MODEL))

@@ -80,7 +80,7 @@ class Manifest:
     labels: tuple[str, ...] | None = None
     vocabulary: Vocabulary | None = None
     precision: str = "fp32"
-    tensorrt_obstacle: str | None = None  # why no engine can be built, where export already knows
+    tensorrt_obstacle: str | None = None  # why the portable graph cannot be built, if export knows
     files: dict[str, str] = field(default_factory=dict)
 
     def input(self, name: str) -> InputSpec:

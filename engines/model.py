@@ -1,28 +1,29 @@
 """A loaded bundle: arrays in, arrays out, checked against the manifest."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from .device_arrays import DeviceArray, device_array, stream_handle
 from .errors import InputError
-from .files import Array, Arrays
+from .files import Array
 from .manifest import InputSpec, Manifest, format_shape
 from .runtime import Runtime
+from .tensorrt_runtime import TensorRtRuntime
 
 Self = TypeVar("Self", bound="Model")
 
 
-def _conform(spec: InputSpec, value: ArrayLike | None) -> Array:
+def _conform(spec: InputSpec, value: Any) -> Array | DeviceArray:
     if value is None:
         if spec.default is None:
             raise InputError(f"input {spec.name!r} is missing: expected {spec.dtype} {spec.shape_range}")
         return np.full(spec.min, spec.default, spec.dtype)
-    array = np.asarray(value, order="C")
+    array = device_array(value, f"input {spec.name!r}") or np.asarray(value, order="C")
     # A Python number has no precision of its own to lose.
     if isinstance(value, int | float) and spec.dtype.startswith("float"):
-        array = array.astype(spec.dtype)
+        array = np.asarray(value, spec.dtype)
     if array.dtype != spec.dtype or not spec.admits(array.shape):
         raise InputError(
             f"input {spec.name!r}: expected {spec.dtype} {spec.shape_range}, "
@@ -31,7 +32,7 @@ def _conform(spec: InputSpec, value: ArrayLike | None) -> Array:
     return array
 
 
-def conform(manifest: Manifest, inputs: Mapping[str, ArrayLike | None]) -> Arrays:
+def conform(manifest: Manifest, inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Every input of the graph, with defaults filled in, or an error that gives expected and actual."""
     if not isinstance(inputs, Mapping):
         raise InputError(f"expected a dict such as {{{manifest.inputs[0].name!r}: array}}")
@@ -42,20 +43,51 @@ def conform(manifest: Manifest, inputs: Mapping[str, ArrayLike | None]) -> Array
 
 
 class Model:
+    _validated_by_value: ClassVar[tuple[str, ...]] = ()  # small inputs that `_validate` needs on the host
+
     def __init__(self, manifest: Manifest, runtime: Runtime) -> None:
         self.manifest = manifest
         self.backend = runtime.backend
         self._runtime: Runtime | None = runtime
 
-    def run(self, inputs: Mapping[str, ArrayLike | None]) -> Arrays:
-        """The graph's outputs by name."""
-        if self._runtime is None:
+    def run(
+        self, inputs: Mapping[str, Any], *, out: Mapping[str, Any] | None = None, stream: Any = None
+    ) -> dict[str, Any]:
+        """The graph's outputs by name, as NumPy arrays unless `out` has a device array for them.
+
+        On TensorRT, inputs may be device arrays too. With a `stream`, the run is ordered within it, and if
+        every output is in `out` the call returns without waiting.
+        """
+        runtime = self._runtime
+        if runtime is None:
             raise InputError("the model is closed; load it again")
         arrays = conform(self.manifest, inputs)
-        self._validate(arrays)
-        return self._runtime.run(arrays)
+        on_device = {name: array for name, array in arrays.items() if isinstance(array, DeviceArray)}
+        if not (on_device or out or stream is not None):
+            self._validate(arrays)
+            return runtime.run(arrays)
+        if not isinstance(runtime, TensorRtRuntime):
+            raise InputError(
+                f"device arrays and streams need an engine, and this model runs on {self.backend}; "
+                'pass NumPy arrays, or run `trifuse build` and load it with backend="tensorrt"'
+            )
+        handle = None if stream is None else stream_handle(stream)
+        needed = {name: array for name, array in on_device.items() if name in self._validated_by_value}
+        self._validate(arrays | (runtime.to_host(needed, handle) if needed else {}))
+        return {**runtime.run_on_device(arrays, self._targets(out or {}), handle), **(out or {})}
 
-    def _validate(self, inputs: Arrays) -> None:
+    def _targets(self, out: Mapping[str, Any]) -> dict[str, DeviceArray]:
+        names = [spec.name for spec in self.manifest.outputs]
+        targets = {}
+        for name, value in out.items():
+            if name not in names:
+                raise InputError(f"the model has no output {name!r}; its outputs are {', '.join(names)}")
+            if (target := device_array(value, f"output {name!r}")) is None:
+                raise InputError(f"output {name!r}: expected a device array, got {type(value).__name__}")
+            targets[name] = target
+        return targets
+
+    def _validate(self, inputs: Mapping[str, Any]) -> None:
         """Refuse values that the graph would turn into a wrong result."""
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """A backend's results on a bundle's stored cases, held to the reference's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .bundle import Bundle, Case
@@ -29,6 +30,7 @@ class BackendResult:
     backend: str
     measurements: tuple[Measurement, ...] = ()
     not_run: str | None = None  # the reason
+    device: str | None = None  # what ran it, for a backend that has a choice
 
     @property
     def passed(self) -> bool:
@@ -46,9 +48,9 @@ class BackendResult:
     def summary(self) -> str:
         if self.not_run:
             return f"not run on {self.backend}: {self.not_run}"
-        worst = self.worst
+        worst, device = self.worst, f" with {self.device}" if self.device else ""
         return (
-            f"{self.status} on {self.backend}: error {worst.error:.1e} against a tolerance of "
+            f"{self.status} on {self.backend}{device}: error {worst.error:.1e} against a tolerance of "
             f"{worst.tolerance:.0e} at worst ({worst.output}, case {worst.case!r})"
         )
 
@@ -71,11 +73,12 @@ def _errors(manifest: Manifest, case: Case, actual: Arrays) -> dict[str, float]:
     }
 
 
-def measure(bundle: Bundle, runtime: Runtime) -> BackendResult:
-    manifest = bundle.manifest
-    measurements = tuple(
-        Measurement(case.name, output, error, manifest.tolerances[output])
-        for case in bundle.cases()
-        for output, error in _errors(manifest, case, runtime.run(conform(manifest, case.inputs))).items()
-    )
-    return BackendResult(runtime.backend, measurements)
+def measure(bundle: Bundle, runtime: Runtime, starting: Callable[[str], object] | None = None) -> BackendResult:
+    """`starting` hears the name of each case before it runs."""
+    manifest, measurements = bundle.manifest, []
+    for case in bundle.cases():
+        if starting:
+            starting(case.name)
+        errors = _errors(manifest, case, runtime.run(conform(manifest, case.inputs)))
+        measurements += [Measurement(case.name, name, errors[name], manifest.tolerances[name]) for name in errors]
+    return BackendResult(runtime.backend, tuple(measurements))

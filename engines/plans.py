@@ -11,6 +11,17 @@ from .flavours import TITLES
 
 
 @dataclass(frozen=True)
+class Engine:
+    """One that is built but not yet stored."""
+
+    flavour: str
+    version: str
+    sm: int | None
+    plan: bytes
+    plugins: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Plan:
     flavour: str
     version: str
@@ -20,6 +31,7 @@ class Plan:
     model_sha256: str
     plugins: tuple[str, ...] = ()
     checks: dict[str, bool] = field(default_factory=dict)  # whether it passed, by GPU
+    choice: str = ""  # why it has plugins, or why not
 
     @property
     def target(self) -> str:
@@ -56,12 +68,15 @@ def plans_of(bundle: Bundle) -> list[Plan]:
     return plans
 
 
-def add_plan(bundle: Bundle, engine: bytes, flavour: str, version: str, sm: int | None) -> Plan:
+def add_plan(bundle: Bundle, engine: Engine, checks: dict[str, bool], choice: str) -> Plan:
     """Store an engine in place of any earlier one for the same target."""
     earlier = plans_of(bundle)
-    plan = Plan(flavour, version, sm, len(engine), sha256(engine), bundle.manifest.files[MODEL])
+    hashes = sha256(engine.plan), bundle.manifest.files[MODEL]
+    plan = Plan(
+        engine.flavour, engine.version, engine.sm, len(engine.plan), *hashes, engine.plugins, checks, choice
+    )
     with replacing(bundle.path / plan.file) as file:
-        file.write(engine)
+        file.write(engine.plan)
     plan.record(bundle)
     for old in earlier:
         if old.target == plan.target and old.file != plan.file:

@@ -1,104 +1,197 @@
-"""A TensorRT engine behind the `Runtime` interface, with host arrays in and out."""
+"""A TensorRT engine behind the `Runtime` interface. It also takes and fills arrays that are on the GPU."""
 
-import threading
-import weakref
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from .device import Device
+from .device_arrays import DeviceArray
 from .errors import BackendUnavailableError, InputError
-from .files import Arrays
-from .flavours import TITLES, import_tensorrt
-from .gpu import cuda_result
+from .files import Array, Arrays
+from .flavours import RTX, TITLES, import_tensorrt
+from .gpu import Gpu
+from .manifest import format_shape
+from .replay import Replay
 
 _WORKSPACE = ""  # no tensor has this name
+_ALIGNMENT = 256  # of every address that TensorRT is given
+
+Inputs = Mapping[str, Array | DeviceArray]
 
 
 @cache
-def _engine_loader(flavour: str) -> tuple[Any, Any]:
-    """TensorRT's runtime and its logger, which must outlive every engine."""
+def _logger(flavour: str) -> Any:
+    """It must outlive every engine."""
     trt = import_tensorrt(flavour)
     logger = trt.Logger(trt.Logger.ERROR)
     trt.init_libnvinfer_plugins(logger, "")
-    return trt.Runtime(logger), logger
-
-
-def _release(cuda: Any, stream: Any, buffers: dict[str, tuple[int, int]]) -> None:
-    for address, _ in buffers.values():
-        cuda.cudaFree(address)
-    cuda.cudaStreamDestroy(stream)
+    return logger
 
 
 class TensorRtRuntime:
+    """Works on a stream of its own, and orders that with the caller's by events."""
+
     backend = "tensorrt"
 
-    def __init__(self, flavour: str, plan: bytes) -> None:
-        from cuda.bindings import runtime as cuda
-
+    def __init__(self, flavour: str, plan: bytes, gpu: Gpu) -> None:
         trt = import_tensorrt(flavour)
-        self._engine = _engine_loader(flavour)[0].deserialize_cuda_engine(plan)
+        self.device = Device(gpu)
+        # Held only here, TensorRT's objects are destroyed in the right CUDA context, the last made first.
+        self._objects: list[Any] = []
+        with self.device as device:
+            self._open(trt, flavour, plan)
+            # TensorRT-RTX swaps kernels as it learns the shapes, so it replays graphs itself.
+            self._replay = Replay(device.cuda, device.stream, enabled=flavour != RTX)
+            device.cleanup.callback(self._replay.forget)
+        engine = self._objects[1]
+        self._dtypes: dict[str, np.dtype[Any]] = {}
+        self._inputs: list[str] = []
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            self._dtypes[name] = np.dtype(trt.nptype(engine.get_tensor_dtype(name)))
+            if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT:
+                self._inputs.append(name)
+        self._logger, self._silent = _logger(flavour), trt.Logger.INTERNAL_ERROR
+        self._signature: object = None
+        self._bound: dict[str, DeviceArray] = {}
+
+    def _open(self, trt: Any, flavour: str, plan: bytes) -> None:
+        def keep(made: Any) -> Any:
+            if made is None:
+                raise BackendUnavailableError(
+                    f"{TITLES[flavour]} cannot load the engine on this GPU; run `trifuse build` here"
+                )
+            self._objects.append(made)
+            self.device.cleanup.callback(self._objects.pop)
+            return made
+
+        engine = keep(keep(trt.Runtime(_logger(flavour))).deserialize_cuda_engine(plan))
         # Memory for the largest shapes of the profile could be many times what a run needs.
         strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        self._context = None if self._engine is None else self._engine.create_execution_context(strategy)
-        if self._context is None:
-            raise BackendUnavailableError(
-                f"{TITLES[flavour]} cannot load the engine on this GPU; run `trifuse build` here"
-            )
-        names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
-        self._output_dtypes = {
-            name: trt.nptype(self._engine.get_tensor_dtype(name))
-            for name in names
-            if self._engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT
-        }
-        self._cuda = cuda
-        self._stream = cuda_result(cuda.cudaStreamCreate())
-        self._buffers: dict[str, tuple[int, int]] = {}
-        self._lock = threading.Lock()
-        self._release = weakref.finalize(self, _release, cuda, self._stream, self._buffers)
-
-    def _buffer(self, name: str, size: int) -> int:
-        """The address of device memory that is kept between runs and only grows."""
-        if name in self._buffers and self._buffers[name][1] < size:
-            cuda_result(self._cuda.cudaFree(self._buffers.pop(name)[0]))
-        if name not in self._buffers:
-            self._buffers[name] = int(cuda_result(self._cuda.cudaMalloc(max(size, 1)))), size
-        return self._buffers[name][0]
+        if flavour == RTX:
+            settings = keep(engine.create_runtime_config())
+            settings.set_execution_context_allocation_strategy(strategy)
+            settings.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+            keep(engine.create_execution_context(settings))
+        else:
+            keep(engine.create_execution_context(strategy))
 
     def run(self, inputs: Arrays) -> Arrays:
-        cuda, context = self._cuda, self._context
-        assert context is not None
-        up, down = cuda.cudaMemcpyKind.cudaMemcpyHostToDevice, cuda.cudaMemcpyKind.cudaMemcpyDeviceToHost
-        with self._lock:
-            for name, array in inputs.items():
-                is_new_shape = tuple(context.get_tensor_shape(name)) != array.shape
-                if is_new_shape and not context.set_input_shape(name, array.shape):
-                    raise InputError(f"input {name!r}: the engine does not take the shape {array.shape}")
-                address = self._buffer(name, array.nbytes)
-                context.set_tensor_address(name, address)
-                cuda_result(cuda.cudaMemcpyAsync(address, array.ctypes.data, array.nbytes, up, self._stream))
+        return self.run_on_device(inputs, {}, None)
 
-            outputs: Arrays = {}
-            for name, dtype in self._output_dtypes.items():
-                shape = tuple(context.get_tensor_shape(name))
-                if min(shape, default=0) < 0:
-                    raise BackendUnavailableError(
-                        f"output {name!r} has a shape that depends on the data; run it on ONNX Runtime"
-                    )
-                outputs[name] = np.empty(shape, dtype)
-                context.set_tensor_address(name, self._buffer(name, outputs[name].nbytes))
+    def run_on_device(self, inputs: Inputs, out: Mapping[str, DeviceArray], stream: int | None) -> Arrays:
+        """Fill `out`, and give the other outputs on the host. With a `stream` and no others, do not wait."""
+        theirs = {name: array for name, array in inputs.items() if isinstance(array, DeviceArray)}
+        signature = (
+            [(name, array.shape, array.dtype) for name, array in inputs.items()],
+            [(name, array.address) for name, array in theirs.items()],
+            [(name, replace(array, stream=None)) for name, array in out.items()],
+        )
+        with self.device as device:
+            if not self._objects:
+                raise InputError("the model is closed; load it again")
+            if signature != self._signature:
+                self._signature = None  # a failure leaves the context half changed
+                self._bind(inputs, theirs, out)
+                self._signature = signature
+            bound = self._bound
+            self._await_owners([*theirs.values(), *out.values()], stream)
+            device.upload({name: array for name, array in inputs.items() if not isinstance(array, DeviceArray)})
+            for name, array in theirs.items():
+                if array.address != bound[name].address:
+                    device.copy(bound[name].address, array.address, array.nbytes)
+            self._execute()
+            for name, array in out.items():
+                if array.address != bound[name].address:
+                    device.copy(array.address, bound[name].address, array.nbytes)
 
-            workspace = context.update_device_memory_size_for_shapes()
-            context.set_device_memory(self._buffer(_WORKSPACE, workspace), workspace)
-            if not context.execute_async_v3(int(self._stream)):
-                raise BackendUnavailableError("TensorRT failed to run the engine; its log above has the cause")
-            for name, array in outputs.items():
-                address = self._buffers[name][0]
-                cuda_result(cuda.cudaMemcpyAsync(array.ctypes.data, address, array.nbytes, down, self._stream))
-            cuda_result(cuda.cudaStreamSynchronize(self._stream))
-        return outputs
+            rest = {name: array for name, array in bound.items() if name not in inputs and name not in out}
+            if rest or stream is None:
+                return device.download(rest)
+            device.order(device.stream, stream)
+            return {}
+
+    def to_host(self, arrays: Mapping[str, DeviceArray], stream: int | None) -> Arrays:
+        with self.device as device:
+            for name, array in arrays.items():
+                device.require_own(array, f"input {name!r}")
+            self._await_owners(list(arrays.values()), stream)
+            return device.download(dict(arrays))
+
+    def _await_owners(self, arrays: list[DeviceArray], stream: int | None) -> None:
+        if stream is None and arrays:  # PyTorch's tensors do not say which stream is writing them
+            self.device.wait_for_all_streams()
+        elif stream is not None:
+            for each in {stream, *(array.stream for array in arrays if array.stream is not None)}:
+                self.device.order(each, self.device.stream)
+
+    def _bind(self, inputs: Inputs, theirs: Mapping[str, DeviceArray], out: Mapping[str, DeviceArray]) -> None:
+        device, context = self.device, self._objects[-1]
+        device.wait()  # a run that was not waited for may still be using the context
+        self._replay.forget()
+        self._set_shapes(inputs)
+        self._bound = {}
+        for name, dtype in self._dtypes.items():
+            tensor = DeviceArray(0, tuple(context.get_tensor_shape(name)), dtype)
+            if min(tensor.shape, default=0) < 0:
+                raise BackendUnavailableError(
+                    f"output {name!r} has a shape that depends on the data; run it on ONNX Runtime"
+                )
+            if name in out:
+                _require_room(name, tensor, {**theirs, **out})
+            given = theirs.get(name) or out.get(name)
+            if given and given.nbytes:
+                device.require_own(given, f"{'output' if name in out else 'input'} {name!r}")
+            # A slice of a larger array may be misaligned, and is then copied on the GPU.
+            in_place = given and given.nbytes and given.address % _ALIGNMENT == 0
+            address = given.address if given and in_place else device.buffer(name, tensor.nbytes)
+            if not context.set_tensor_address(name, address):
+                raise BackendUnavailableError(f"TensorRT refused the address of {name!r}; its log has the cause")
+            self._bound[name] = replace(tensor, address=address)
+        workspace = context.update_device_memory_size_for_shapes()
+        context.set_device_memory(device.buffer(_WORKSPACE, workspace), workspace)
+
+    def _set_shapes(self, inputs: Inputs) -> None:
+        context = self._objects[-1]
+        if set(inputs) != set(self._inputs):
+            raise InputError(f"the engine takes {', '.join(self._inputs)}, got {', '.join(inputs)}")
+        for name, array in inputs.items():
+            if array.dtype != self._dtypes[name]:
+                raise InputError(f"input {name!r}: the engine takes {self._dtypes[name]}, got {array.dtype}")
+            is_new = tuple(context.get_tensor_shape(name)) != array.shape
+            if is_new and not context.set_input_shape(name, array.shape):
+                raise InputError(f"input {name!r}: the engine does not take the shape {format_shape(array.shape)}")
+
+    def _execute(self) -> None:
+        context, stream = self._objects[-1], int(self.device.stream)
+        if self._replay.due():
+            # An engine that cannot be captured is no fault, but TensorRT would log it as one.
+            severity, self._logger.min_severity = self._logger.min_severity, self._silent
+            try:
+                self._replay.capture(lambda: context.execute_async_v3(stream))
+            finally:
+                self._logger.min_severity = severity
+            # A graph that missed some of the work must not pass on what the last run left here.
+            for name, array in self._bound.items():
+                if name not in self._inputs:
+                    self.device.poison(array)
+        if not self._replay.launch() and not context.execute_async_v3(stream):
+            raise BackendUnavailableError("TensorRT failed to run the engine; its log above has the cause")
 
     def close(self) -> None:
-        with self._lock:
-            self._context = self._engine = None
-            self._release()
+        self.device.close()
+
+
+def _require_room(name: str, needed: DeviceArray, arrays: Mapping[str, DeviceArray]) -> None:
+    given = arrays[name]
+    if (given.dtype, given.shape) != (needed.dtype, needed.shape):
+        raise InputError(
+            f"output {name!r}: expected {needed.dtype} {format_shape(needed.shape)} for these inputs, "
+            f"got {given.dtype} {format_shape(given.shape)}"
+        )
+    if given.read_only:
+        raise InputError(f"output {name!r}: the array is read-only")
+    if shared := [other for other, array in arrays.items() if other != name and array.overlaps(given)]:
+        raise InputError(f"output {name!r} shares memory with {shared[0]!r}; give it an array of its own")

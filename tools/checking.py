@@ -7,7 +7,9 @@ from typing import Any
 
 from ..engines.bundle import MODEL, Bundle, PathLike
 from ..engines.errors import BackendUnavailableError
-from ..engines.loader import require_known
+from ..engines.isolation import Progress
+from ..engines.kernel_check import check_kernels
+from ..engines.loader import BACKENDS, require_known
 from ..engines.parity import BackendResult, measure
 from ..engines.runtime import OnnxRuntime
 from ..engines.serving import check_plan, fitting_plan
@@ -29,6 +31,7 @@ class Report:
             result.backend: {
                 "status": result.status,
                 "reason": result.not_run,
+                "device": result.device,
                 "measurements": [
                     # JSON has no infinity.
                     asdict(each)
@@ -60,10 +63,15 @@ class Report:
             say(result.summary)
 
 
-def check(path: PathLike, backend: str = "auto") -> Report:
-    """`auto` checks every backend that can run here, and reports the others as not run."""
-    require_known(backend)
+def check(path: PathLike, backend: str = "auto", *, progress: Progress | None = None) -> Report:
+    """`auto` checks each backend that can serve, and reports one that cannot run here as not run.
+
+    `kernels` checks the plugins' kernels without TensorRT. That can be slow, and `progress` hears of each case.
+    """
+    require_known(backend, (*BACKENDS, "kernels"))
     bundle = Bundle.open(path)
+    if backend == "kernels":
+        return Report((check_kernels(bundle, progress),))
     results = []
     if backend != "tensorrt":
         with closing(OnnxRuntime(bundle.read(MODEL))) as runtime:

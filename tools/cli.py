@@ -12,7 +12,7 @@ from .. import engines, tools
 from ..engines import InputError, ParityError, TrifuseError
 from ..engines.isolation import TIME_LIMIT
 from .inspection import show_bundle, show_plan, show_sites
-from .terminal import say, table
+from .terminal import say, status_line, table
 
 app = typer.Typer(
     help="Export, build, check and run non-local blocks, multiplicative LSTMs and Grid Sensitive detectors.",
@@ -65,17 +65,38 @@ def export(
 @app.command()
 def build(
     bundle: BundlePath,
-    sm: Annotated[int | None, Option(help="TensorRT-RTX: the GPU architecture to build for, such as 89.")] = None,
-    time_limit: Annotated[float, Option(min=0, help="Seconds after which the build is stopped.")] = TIME_LIMIT,
+    plugins: Annotated[
+        str, Option(metavar="auto|on|off", help="auto builds with and without them, and keeps the faster.")
+    ] = "auto",
+    sm: Annotated[int | None, Option(help="For TensorRT-RTX and --emit: the architecture, such as 89.")] = None,
+    emit: Annotated[
+        Path | None, Option(metavar="DIR", help="Build nothing; write the lowered graph and its PTX here.")
+    ] = None,
+    time_limit: Annotated[float, Option(min=0, help="Seconds after which a step is stopped.")] = TIME_LIMIT,
 ) -> None:
     """Build a TensorRT engine into the bundle."""
-    show_plan(engines.build(bundle, sm=sm, time_limit=time_limit))
+    if emit is None:
+        with status_line() as progress:
+            plan = engines.build(bundle, plugins=plugins, sm=sm, time_limit=time_limit, progress=progress)
+        show_plan(plan)
+    elif plugins in ("auto", "on"):
+        files = engines.emit(bundle, emit, sm=sm, time_limit=time_limit)
+        say(f"{emit}: the lowered graph and {sum(file.suffix == '.ptx' for file in files)} kernels")
+    else:
+        raise InputError(f"--emit writes the graph with plugins; leave out --plugins {plugins}")
 
 
 @app.command()
-def check(bundle: BundlePath, backend: Backend = "auto", as_json: AsJson = False) -> None:
+def check(
+    bundle: BundlePath,
+    backend: Annotated[
+        str, Option(metavar="auto|onnxruntime|tensorrt|kernels", help="kernels: the plugins, without TensorRT.")
+    ] = "auto",
+    as_json: AsJson = False,
+) -> None:
     """Compare the bundle's results with its stored reference. Needs no PyTorch."""
-    report = tools.check(bundle, backend)
+    with status_line() as progress:
+        report = tools.check(bundle, backend, progress=progress)
     if as_json:
         print(json.dumps(report.to_dict(), indent=1))
     else:

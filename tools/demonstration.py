@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..engines import BackendUnavailableError, build, load
+from ..engines.timing import milliseconds, side_by_side
 from .checking import Report, check
 from .terminal import megabytes, say, table
-from .timing import milliseconds, side_by_side
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,15 @@ from dataclasses import dataclass
 
 from ..engines.builder import build_setup
 from ..engines.errors import TrifuseError
-from ..engines.flavours import TITLES, import_tensorrt, preferred_flavour
-from ..engines.gpu import require_gpu
+from ..engines.flavours import (
+    TITLES,
+    import_plugin_module,
+    import_tensorrt,
+    preferred_flavour,
+    require_plugin_support,
+)
+from ..engines.gpu import current_gpu, require_gpu
+from ..engines.graphs import require_triton
 from ..engines.isolation import isolated
 
 _TIME_LIMIT = 120
@@ -38,6 +45,18 @@ def _build() -> str:
     return f"{TITLES[flavour]} {import_tensorrt(flavour).__version__}, {_versions('polygraphy')}"
 
 
+def _kernels() -> str:
+    require_triton()
+    return f"{_versions('triton')}, on {current_gpu() or 'its interpreter'}"
+
+
+def _plugins() -> str:
+    flavour, _ = build_setup()
+    require_plugin_support(flavour, import_tensorrt(flavour).__version__)
+    import_plugin_module()
+    return _kernels()
+
+
 def _serve() -> str:
     import_tensorrt(preferred_flavour())
     return str(require_gpu())
@@ -47,6 +66,8 @@ _PROBES: dict[str, Callable[[], str]] = {
     "run and check on the CPU": _run,
     "export": _export,
     "build engines": _build,
+    "emit and check kernels": _kernels,
+    "build engines with plugins": _plugins,
     "run and check engines": _serve,
 }
 

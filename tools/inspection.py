@@ -36,6 +36,8 @@ def show_plan(plan: Plan) -> None:
     verdicts = [f"{'passed' if passed else 'FAILED'} on {gpu}" for gpu, passed in plan.checks.items()]
     state = "; ".join(verdicts) or "not run on a GPU, and checked at its first load"
     say(f"{plan.file.as_posix()}: {plan.target}, {megabytes(plan.size)}, {state}")
+    if plan.choice:
+        say(f"built from the {plan.choice}")
 
 
 def show_bundle(path: PathLike) -> None:

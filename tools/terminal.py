@@ -1,6 +1,7 @@
 """Printing in which names from users' files stay text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
@@ -15,6 +16,13 @@ def _plain(text: str) -> Text:
 
 def say(text: str, *, error: bool = False) -> None:
     Console(stderr=error, soft_wrap=True).print(_plain(text))
+
+
+@contextmanager
+def status_line() -> Iterator[Callable[[str], None]]:
+    """One line of progress on standard error, if that is a terminal. It is gone afterwards."""
+    with Console(stderr=True).status("") as status:
+        yield lambda text: status.update(_plain(text))
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

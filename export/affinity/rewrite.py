@@ -97,6 +97,6 @@ def fused_draft(model: ir.Model, specs: Sequence[InputSpec], cases: Sequence[Cas
         if isinstance(keys := _most_keys(block.keys, model, specs), int) and keys > TOPK_LIMIT:
             obstacle = (
                 f"the block at {where} has up to {keys} keys, and TensorRT sorts at most {TOPK_LIMIT}; "
-                "export it for a smaller input, or run it on ONNX Runtime"
+                "build it with plugins, export it for a smaller input, or run it on ONNX Runtime"
             )
     return Draft("tensors", model, specs, cases, sites, tensorrt_obstacle=obstacle)

@@ -7,8 +7,9 @@ import onnx
 import pytest
 import torch
 
-from trifuse.engines import BackendUnavailableError, InputError, build, builder
+from trifuse.engines import BackendUnavailableError, InputError, build
 from trifuse.engines.bundle import Bundle
+from trifuse.engines.graphs import portable_graph
 from trifuse.engines.isolation import isolated
 from trifuse.export import export
 from trifuse.tools import inspect
@@ -39,7 +40,7 @@ def test_a_folder_named_tensorrt_is_not_taken_for_the_library(copy_of, tmp_path,
 
 
 def test_optional_inputs_stay_inputs_of_the_engine(bundles):
-    graph = onnx.load_from_string(builder._graph_for_tensorrt(Bundle.open(bundles / "detector"))).graph
+    graph = onnx.load_from_string(portable_graph(Bundle.open(bundles / "detector"))).graph
     free = {each.name for each in graph.input} - {each.name for each in graph.initializer}
     assert free == {"image", "score_threshold", "iou_threshold"}
 

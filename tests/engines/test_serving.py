@@ -6,26 +6,16 @@ import json
 import numpy as np
 import pytest
 import tensorrt_rtx
-from cuda.bindings import runtime as cuda
 from PIL import Image
 
-from support import ROOT, trifuse, with_weight_changed
-from trifuse.engines.bundle import Bundle
-from trifuse.engines.plans import add_plan
+from stand_in_support import GPU, TESTS, stand_in_environment, with_engine
+from support import trifuse, with_weight_changed
 from trifuse.export.yolo.cases import seeded_picture
 from trifuse.tools import inspect
 
-STAND_INS = ROOT / "tests" / "standins"
-GPU = "Stand-in (SM 89, CUDA driver 13.1)"
-
-
-def with_engine(bundle, engine=None, version="99.0", sm=89):
-    add_plan(Bundle.open(bundle), engine or (bundle / "model.onnx").read_bytes(), "tensorrt", version, sm)
-    return bundle
-
 
 def on_stand_in(*arguments, **env):
-    return trifuse(*arguments, env={"PYTHONPATH": str(STAND_INS), **env})
+    return trifuse(*arguments, env=stand_in_environment(**env))
 
 
 def embed(bundle, *options, **env):
@@ -75,8 +65,13 @@ def test_a_wrong_engine_never_serves(copy_of):
 
 @pytest.mark.parametrize(
     ("engine", "message"),
-    [({"version": "10.3"}, "none fits"), ({"sm": 87}, "none fits"), ({"engine": b"abort"}, "crashed")],
-    ids=["version", "architecture", "abort"],
+    [
+        ({"version": "10.3"}, "none fits"),
+        ({"sm": 87}, "none fits"),
+        ({"plan": b"abort"}, "crashed"),
+        ({"plan": b"refuse"}, "cannot load the engine"),
+    ],
+    ids=["version", "architecture", "abort", "refusal"],
 )
 def test_an_engine_that_cannot_run_here_is_exit_3(copy_of, engine, message):
     bundle = with_engine(copy_of("encoder"), **engine)
@@ -92,13 +87,24 @@ def test_full_tensorrt_is_preferred_and_builds_only_for_its_own_gpu(copy_of):
     assert "full TensorRT builds only for the GPU that it runs on" in done.stderr
 
 
-def test_an_older_driver_is_not_mistaken_for_no_gpu(copy_of):
-    done = on_stand_in("build", copy_of("tensors"), STAND_IN_DRIVER="12060")
+def test_a_driver_with_no_gpu_is_exit_3(copy_of):
+    done = on_stand_in("build", copy_of("tensors"), STAND_IN_INIT="100")
     assert done.returncode == 3
-    assert 'pip install "cuda-bindings==12.*"' in done.stderr
+    assert "no NVIDIA GPU is usable here (CUDA_ERROR_NO_DEVICE)" in done.stderr
 
 
-def test_the_stand_ins_use_only_names_that_the_real_libraries_have():
+def test_an_engine_that_is_wrong_only_when_replayed_never_serves(copy_of):
+    bundle = with_engine(copy_of("encoder"), faults="absent from graphs")
+    report = json.loads(on_stand_in("check", bundle, "--backend", "tensorrt", "--json").stdout)
+    verdicts = {
+        (each["case"].endswith("repeated"), each["passed"])
+        for each in report["backends"]["tensorrt"]["measurements"]
+    }
+    assert verdicts == {(False, True), (True, False)}
+    assert checks(bundle) == {GPU: False}
+
+
+def test_the_stand_in_uses_only_names_that_the_real_library_has():
     def invented(body, real):
         named = [node for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name[0] != "_"]
         missing = [node.name for node in named if not hasattr(real, node.name)]
@@ -107,5 +113,4 @@ def test_the_stand_ins_use_only_names_that_the_real_libraries_have():
                 missing += invented(node.body, getattr(real, node.name))
         return missing
 
-    for path, real in (("tensorrt.py", tensorrt_rtx), ("cuda/bindings/runtime.py", cuda)):
-        assert invented(ast.parse((STAND_INS / path).read_text()).body, real) == []
+    assert invented(ast.parse((TESTS / "standins" / "tensorrt.py").read_text()).body, tensorrt_rtx) == []

@@ -1,20 +1,25 @@
-"""A stand-in for TensorRT whose "engine" is an ONNX graph. It proves only trifuse's own logic."""
+"""A stand-in for TensorRT whose "engine" is an ONNX graph. It proves only trifuse's own logic.
 
+The graph's doc string lists how the engine misbehaves: slow, leaky, uncapturable, or absent from graphs.
+"""
+
+import ctypes
 import enum
 import os
+import time
 
+import driver
 import numpy as np
 import onnxruntime
-from cuda.bindings.runtime import allocations
 
-__version__ = "99.0"
+__version__ = os.environ.get("STAND_IN_TENSORRT", "99.0")
 
 TensorIOMode = enum.Enum("TensorIOMode", "INPUT OUTPUT")
 ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", "USER_MANAGED")
 
 
 class Logger:
-    ERROR = 1
+    INTERNAL_ERROR, ERROR = 0, 1
 
     def __init__(self, severity):
         self.min_severity = severity
@@ -35,14 +40,17 @@ class Runtime:
     def deserialize_cuda_engine(self, plan):
         if plan == b"abort":
             os.abort()
-        return ICudaEngine(plan)
+        return None if plan == b"refuse" else ICudaEngine(plan)
 
 
 class ICudaEngine:
     def __init__(self, plan):
-        self._session = session = onnxruntime.InferenceSession(plan)
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 3, 1
+        self._session = session = onnxruntime.InferenceSession(plan, options)
         self._inputs = session.get_inputs() + session.get_overridable_initializers()
         self._tensors = {each.name: each for each in self._inputs + session.get_outputs()}
+        self._faults = session.get_modelmeta().description
 
     @property
     def num_io_tensors(self):
@@ -64,36 +72,57 @@ class ICudaEngine:
 class IExecutionContext:
     def __init__(self, engine):
         self._engine, self._shapes, self._addresses = engine, {}, {}
+        self._context, self._known_results = driver.contexts()[-1], {}
+
+    def __del__(self):
+        driver.calls["context destroyed elsewhere"] += driver.contexts()[-1:] != [self._context]
+
+    def _results(self, array_of):
+        session = self._engine._session
+        feed = {each.name: array_of(each.name, self._shapes[each.name]) for each in self._engine._inputs}
+        return dict(zip([each.name for each in session.get_outputs()], session.run(None, feed), strict=True))
+
+    def _ones(self, name, shape):
+        return np.ones(shape, nptype(self._engine.get_tensor_dtype(name)))
 
     def _view(self, name, shape):
-        dtype = nptype(self._engine.get_tensor_dtype(name))
-        return np.ndarray(shape, dtype, allocations[self._addresses[name]])
-
-    def _results(self):
-        session = self._engine._session
-        feed = {each.name: self._view(each.name, self._shapes[each.name]) for each in self._engine._inputs}
-        return dict(zip([each.name for each in session.get_outputs()], session.run(None, feed), strict=True))
+        like, address = self._ones(name, shape), self._addresses[name]
+        assert driver.owner(address, like.nbytes) == [self._context, "device"]
+        return np.ndarray(shape, like.dtype, (ctypes.c_char * like.nbytes).from_address(address))
 
     def set_input_shape(self, name, shape):
         self._shapes[name] = shape
+        driver.lost_bytes[0] += 4096 * ("leaky" in self._engine._faults)
         return True
 
     def set_tensor_address(self, name, address):
         self._addresses[name] = address
-        return True
+        return address % 256 == 0
 
     def get_tensor_shape(self, name):
         if self._engine.get_tensor_mode(name) is TensorIOMode.INPUT:
             return self._shapes.get(name, (-1,))
-        return self._results()[name].shape
+        if (shapes := str(self._shapes)) not in self._known_results:
+            self._known_results[shapes] = self._results(self._ones)
+        return self._known_results[shapes][name].shape
 
     def update_device_memory_size_for_shapes(self):
         return 256
 
     def set_device_memory(self, address, size):
-        assert len(allocations[address]) >= size
+        assert driver.owner(address, size)
 
     def execute_async_v3(self, stream):
-        for name, array in self._results().items():
-            self._view(name, array.shape)[...] = array
+        assert driver.contexts()[-1] == self._context
+        driver.calls["execute_async_v3"] += 1
+        faults, queue = self._engine._faults, driver.streams[stream]
+        if queue.captured is not None and ("uncapturable" in faults or "absent" in faults):
+            queue.spoiled = "uncapturable" in faults
+            return not queue.spoiled
+        time.sleep(0.002 * ("slow" in faults))
+        queue.queue(self._run)
         return True
+
+    def _run(self):
+        for name, array in self._results(self._view).items():
+            self._view(name, array.shape)[...] = array

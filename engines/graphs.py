@@ -1,0 +1,55 @@
+"""A bundle's graph in the two forms that TensorRT can get: portable, and lowered to plugins."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from ..plugins.contracts import WITH_KERNELS
+from .bundle import MODEL, Bundle
+from .errors import BackendUnavailableError, InputError, require
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+
+def portable_graph(bundle: Bundle) -> bytes:
+    """TensorRT would freeze an optional input at its default, so the defaults go."""
+    import onnx
+
+    model = onnx.load_from_string(bundle.read(MODEL))
+    inputs = {each.name for each in model.graph.input}
+    for index in reversed(range(len(model.graph.initializer))):
+        if model.graph.initializer[index].name in inputs:
+            del model.graph.initializer[index]
+    graph: bytes = model.SerializeToString()
+    return graph
+
+
+def require_kernels(bundle: Bundle) -> None:
+    names = [contract.name for contract in WITH_KERNELS]
+    if not any(site.op in names and not site.reason for site in bundle.manifest.sites):
+        raise InputError(f"{bundle.path}: only {' and '.join(names)} have kernels, and this graph has neither")
+    require_triton()
+
+
+def require_triton() -> None:
+    require("plugins", "triton", "onnx", "onnx_ir")
+
+
+@contextmanager
+def lowered_graph(bundle: Bundle, *, interpreted: bool = False) -> Iterator["ir.Model"]:
+    """For a child process: Triton chooses between compiling and interpreting once, when it is imported."""
+    os.environ["TRITON_INTERPRET"] = str(int(interpreted))
+    import onnx
+    import onnx_ir as ir
+
+    from ..plugins.lowering import lower
+    from ..plugins.nodes import NoKernelError
+
+    model = ir.from_proto(onnx.load_from_string(portable_graph(bundle)))
+    try:
+        lower(model)
+        yield model
+    except NoKernelError as reason:
+        raise BackendUnavailableError(f"{bundle.path}: {reason}") from reason

@@ -1,0 +1,7 @@
+/* cuda-bindings finds every function of the driver through this one. driver.py answers for it. */
+void *(*resolve)(const char *name);
+
+int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned long flags, int *status) {
+    *function = resolve(name);
+    return 0;
+}
