@@ -1,9 +1,9 @@
 """One TensorRT build, through Polygraphy. It runs in a child process, which keeps their global switches."""
 
 import os
-from contextlib import nullcontext, redirect_stderr, redirect_stdout
+import re
+from contextlib import nullcontext
 from dataclasses import dataclass
-from io import StringIO
 from typing import Any
 
 from .bundle import Bundle
@@ -12,7 +12,7 @@ from .errors import InputError, first_line
 from .flavours import RTX, TITLES, import_plugin_module, import_tensorrt
 from .gpu import Gpu
 from .graphs import lowered_graph, portable_graph
-from .isolation import report
+from .isolation import output_so_far, report
 from .plans import Engine
 from .timing_cache import TimingCache
 
@@ -59,9 +59,9 @@ def _serialise(trt: Any, bundle: Bundle, target: Target, graph: bytes) -> bytes:
     from polygraphy.logger import G_LOGGER
 
     profile = loaders.Profile()
+    # An input of one shape may still be symbolic in the graph, where Polygraphy would take 1 for its sizes.
     for spec in bundle.manifest.inputs:
-        if spec.dynamic_axes:
-            profile.add(spec.name, spec.min, spec.opt, spec.max)
+        profile.add(spec.name, spec.min, spec.opt, spec.max)
     settings = {"profiles": [profile], "progress_monitor": _progress_monitor(trt)}
     if target.flavour == RTX:
         configure = tensorrt_rtx.CreateConfigRTX(**settings, **_rtx_target(trt, target))
@@ -69,27 +69,31 @@ def _serialise(trt: Any, bundle: Bundle, target: Target, graph: bytes) -> bytes:
         configure = loaders.CreateConfig(**settings)
 
     G_LOGGER.module_severity, G_LOGGER.colors = G_LOGGER.ERROR, False
-    log = StringIO()
     try:
-        with redirect_stdout(log), redirect_stderr(log):
-            report("parsing the graph")
-            network = loaders.network_from_onnx_bytes(graph, strongly_typed=True)
-            config = configure(*network[:2])
-            config.clear_flag(trt.BuilderFlag.TF32)  # on by default, with a 10-bit mantissa
-            # From TensorRT 10.6. Without it x - x may become 0, and the affinity's guard against NaN with it.
-            if hasattr(trt.BuilderFlag, "STRICT_NANS"):
-                config.set_flag(trt.BuilderFlag.STRICT_NANS)
-            # TensorRT-RTX times nothing while it builds.
-            timings = None if target.flavour == RTX else TimingCache(config, f"{target.version} {target.gpu}")
-            engine = bytes(loaders.engine_bytes_from_network(network, config))
+        report("parsing the graph")
+        network = loaders.network_from_onnx_bytes(graph, strongly_typed=True)
+        for tensor in map(network[1].get_input, range(network[1].num_inputs)):
+            if tensor.is_shape_tensor:
+                raise _refusal(bundle, target, f"the values of the input {tensor.name!r} decide a shape")
+        config = configure(*network[:2])
+        config.clear_flag(trt.BuilderFlag.TF32)  # on by default, with a 10-bit mantissa
+        # From TensorRT 10.6. Without it x - x may become 0, and the affinity's guard against NaN with it.
+        if hasattr(trt.BuilderFlag, "STRICT_NANS"):
+            config.set_flag(trt.BuilderFlag.STRICT_NANS)
+        # TensorRT-RTX times nothing while it builds.
+        timings = None if target.flavour == RTX else TimingCache(config, f"{target.version} {target.gpu}")
+        engine = bytes(loaders.engine_bytes_from_network(network, config))
     except PolygraphyException as error:
-        raise InputError(
-            f"{bundle.path}: {TITLES[target.flavour]} cannot build this graph "
-            f"({_cause(log.getvalue()) or first_line(error)}); it still runs on ONNX Runtime"
-        ) from error
+        raise _refusal(bundle, target, _cause(output_so_far()) or first_line(error)) from error
     if timings:
         timings.save()
     return engine
+
+
+def _refusal(bundle: Bundle, target: Target, cause: str) -> InputError:
+    return InputError(
+        f"{bundle.path}: {TITLES[target.flavour]} cannot build this graph ({cause}); it still runs on ONNX Runtime"
+    )
 
 
 def _rtx_target(trt: Any, target: Target) -> dict[str, Any]:
@@ -102,10 +106,12 @@ def _rtx_target(trt: Any, target: Target) -> dict[str, Any]:
 
 
 def _cause(log: str) -> str | None:
-    """The parser's verdict if there is one, else the builder's first error."""
+    """An exception in a plugin's callback, else the parser's verdict, else the builder's first error."""
     # Without a GPU, TensorRT-RTX complains of the driver on every build.
-    errors = [line[4:] for line in log.splitlines() if line.startswith("[E] ") and "catchCudaError" not in line]
-    return next((line for line in errors if line.startswith("In node")), errors[0] if errors else None)
+    errors = [line for line in re.findall(r"^\[(?:E|ERROR)\] (.*)", log, re.M) if "catchCudaError" not in line]
+    return next(
+        (line for start in ("Exception", "In node", "") for line in errors if line.startswith(start)), None
+    )
 
 
 def _progress_monitor(trt: Any) -> Any:

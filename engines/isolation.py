@@ -21,6 +21,7 @@ TIME_LIMIT = 3600.0
 _CHILD = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _serve; _serve(sys.argv[1])"
 _PROGRESS = "trifuse progress: "
 _POLL_SECONDS = 0.2
+_LOG = "log"
 
 
 def report(progress: str) -> None:
@@ -28,12 +29,18 @@ def report(progress: str) -> None:
     os.write(1, f"{_PROGRESS}{progress}\n".encode())
 
 
+def output_so_far() -> str:
+    """All that the child has printed, from Python and from C++."""
+    sys.stdout.flush()
+    return Path(sys.argv[1]).with_name(_LOG).read_text(errors="replace")
+
+
 def isolated(
     job: str, time_limit: float, function: Callable[..., Result], *arguments: Any, progress: Progress | None = None
 ) -> Result:
     """`function(*arguments)` in a new interpreter. `job` describes it in errors."""
     with tempfile.TemporaryDirectory(prefix="trifuse-") as folder:
-        exchange, log = Path(folder, "exchange"), Path(folder, "log")
+        exchange, log = Path(folder, "exchange"), Path(folder, _LOG)
         exchange.write_bytes(pickle.dumps((function, arguments)))
         with log.open("wb") as output:
             command = [sys.executable, "-c", _CHILD, str(exchange), *sys.path]

@@ -53,7 +53,7 @@ class TensorRtRuntime:
             self._dtypes[name] = np.dtype(trt.nptype(engine.get_tensor_dtype(name)))
             if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT:
                 self._inputs.append(name)
-        self._logger, self._silent = _logger(flavour), trt.Logger.INTERNAL_ERROR
+        self._logger = _logger(flavour)
         self._signature: object = None
         self._bound: dict[str, DeviceArray] = {}
 
@@ -163,16 +163,21 @@ class TensorRtRuntime:
             is_new = tuple(context.get_tensor_shape(name)) != array.shape
             if is_new and not context.set_input_shape(name, array.shape):
                 raise InputError(f"input {name!r}: the engine does not take the shape {format_shape(array.shape)}")
+        try:
+            context.infer_shapes()
+        except RuntimeError as error:
+            shapes = ", ".join(f"{name} {format_shape(array.shape)}" for name, array in inputs.items())
+            raise InputError(f"the shapes of the inputs contradict each other: {shapes}") from error
 
     def _execute(self) -> None:
         context, stream = self._objects[-1], int(self.device.stream)
         if self._replay.due():
             # An engine that cannot be captured is no fault, but TensorRT would log it as one.
-            severity, self._logger.min_severity = self._logger.min_severity, self._silent
+            self._logger.min_severity = self._logger.INTERNAL_ERROR
             try:
                 self._replay.capture(lambda: context.execute_async_v3(stream))
             finally:
-                self._logger.min_severity = severity
+                self._logger.min_severity = self._logger.ERROR
             # A graph that missed some of the work must not pass on what the last run left here.
             for name, array in self._bound.items():
                 if name not in self._inputs:

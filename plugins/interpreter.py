@@ -18,14 +18,12 @@ def interpret(call: Call, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDAr
     assert isinstance(kernel, InterpretedFunction)
     assert all(array.flags.c_contiguous for array in (*inputs, *outputs))
     values = [*inputs, *launch.scalars.values(), *outputs]
-    arguments = [
-        value if kind == "i32" else _pointer(value, tl.str_to_ty(kind, None))
-        for value, kind in zip(values, signature(call).values(), strict=True)
-    ]
+    arguments = [_argument(value, kind) for value, kind in zip(values, signature(call).values(), strict=True)]
     with np.errstate(all="ignore"):  # a GPU overflows in silence too
         kernel[(launch.programs,)](*arguments, *launch.constants.values())
 
 
-def _pointer(array: NDArray[Any], kind: Any) -> Any:
-    """Triton itself takes only PyTorch's tensors."""
-    return tl.tensor(TensorHandle(np.array([array.ctypes.data], np.uint64), kind), kind)
+def _argument(value: Any, kind: str) -> Any:
+    """Triton's own conversion takes only PyTorch's tensors."""
+    data = np.array([value], np.int32) if kind == "i32" else np.array([value.ctypes.data], np.uint64)
+    return tl.tensor(TensorHandle(data, tl.str_to_ty(kind, None)), tl.str_to_ty(kind, None))

@@ -67,9 +67,13 @@ def _compile(
     options = {"num_warps": warps, "num_stages": stages, "ptx_version": PTX_VERSIONS[sm], "enable_fp_fusion": True}
     with triton.knobs.compilation.scope():
         triton.knobs.compilation.disable_line_info = True  # it holds this machine's paths
-        compiled = triton.compile(
-            ASTSource(kernel, types, dict(constants), aligned), GPUTarget("cuda", sm, _WARP), options
-        )
+        source = ASTSource(kernel, types, dict(constants), aligned)
+        try:
+            compiled = triton.compile(source, GPUTarget("cuda", sm, _WARP), options)
+        except (triton.TritonError, RuntimeError) as error:
+            raise NoKernelError(
+                f"Triton {triton.__version__} cannot compile {source.name} for SM {sm}; try a later Triton"
+            ) from error
     facts = compiled.metadata
     if facts.shared > SHARED_MEMORY_LIMIT:
         if stages > 1:

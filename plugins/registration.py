@@ -12,8 +12,12 @@ from .launch import Call, Plugin, Tensor
 from .lowering import PLUGINS
 from .ptx import compile_call
 
-# Spelt out, since TensorRT 10.15 cannot read `int` under NumPy 2.4, nor 10.16 `NDArray` under NumPy 2.5.
-_ATTRIBUTE = np.ndarray[Any, np.dtype[np.int32]]
+
+class _Int32Array:
+    """Reads as `NDArray[np.int32]`. TensorRT 10 fails on that from Python 3.13, and on `int` from NumPy 2.4."""
+
+    __origin__ = np.ndarray
+    __args__ = (Any, np.dtype[np.int32])
 
 
 def register(trt: Any, trtp: Any, sm: int) -> None:
@@ -50,7 +54,7 @@ def _register(trt: Any, trtp: Any, plugin: Plugin, sm: int) -> None:
         return ptx.entry, ptx.text, grid, scalars
 
     name = f"{DOMAIN}::{plugin.name}"
-    parameters = dict.fromkeys(plugin.inputs, trtp.TensorDesc) | dict.fromkeys(plugin.attributes, _ATTRIBUTE)
+    parameters = dict.fromkeys(plugin.inputs, trtp.TensorDesc) | dict.fromkeys(plugin.attributes, _Int32Array)
     trtp.register(name)(_typed(outputs, parameters, [trtp.TensorDesc] * len(plugin.outputs)))
     parameters |= {"outputs": Parameter.empty, "tactic": int}
     trtp.aot_impl(name)(_typed(kernel, parameters, [str, str, trtp.KernelLaunchParams, trtp.SymIntExprs]))

@@ -1,81 +1,15 @@
-"""Fused ops alone, lowered and run as kernels. Triton either compiles or interprets in a process, never both."""
+"""Kernels in the interpreter. It gets a process of its own, since Triton either compiles or interprets."""
 
 import mmap
 import multiprocessing
 import os
+import time
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from unittest import mock
 
 import numpy as np
-import onnx
-import onnx_ir as ir
-
-from trifuse.plugins import CONCAT_AFFINITY, DOMAIN, MLSTM
-
-
-def fused_alone(contract, arrays, *, static=True):
-    """A graph of one fused node with the types of `arrays`, and its inputs. An mLSTM's weights are constant."""
-    named = {each.name: np.asarray(array) for each, array in zip(contract.inputs, arrays, strict=True)}
-    values, weights = [], []
-    for name, array in named.items():
-        shape = array.shape if static else (None,) * array.ndim
-        values.append(ir.val(name, ir.DataType.from_numpy(array.dtype), shape))
-        if name in ("wmh", "wh"):
-            values[-1].const_value = ir.tensor(array, name=name)
-            weights.append(values[-1])
-    outputs = [ir.Value(name=each.name) for each in contract.outputs]
-    node = ir.node(contract.name, values, domain=DOMAIN, outputs=outputs)
-    inputs = [value for value in values if value not in weights]
-    graph = ir.Graph(inputs, outputs, nodes=[node], initializers=weights, opset_imports={"": 18, DOMAIN: 1})
-    feed = {value.name: named[value.name] for value in inputs}
-    return ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString(), feed
-
-
-def lowered(graph):
-    from trifuse.plugins.lowering import lower
-
-    model = ir.from_proto(onnx.load_from_string(graph))
-    lower(model)
-    return model
-
-
-def run_lowered(graph, inputs, execute):
-    from trifuse.engines.kernel_runtime import KernelRuntime
-
-    return list(KernelRuntime(lowered(graph), execute).run(inputs).values())
-
-
-def affinity_inputs(batch, queries, keys, channels, dtype=np.float32, seed=0):
-    rng = np.random.default_rng(seed)
-    shapes = (batch, queries), (batch, keys), (batch, keys, channels)
-    return [*(rng.normal(size=shape).astype(dtype) for shape in shapes), np.float32(keys)]
-
-
-def mlstm_inputs(hidden, lengths, weights=np.float32, state=np.float32, seed=0):
-    rng = np.random.default_rng(seed)
-    batch, table_rows = len(lengths), 7
-    return [
-        rng.normal(size=(table_rows, hidden)).astype(state),
-        rng.normal(size=(table_rows, 4 * hidden)).astype(state),
-        rng.integers(table_rows, size=(max(lengths), batch), dtype=np.int32),
-        np.array(lengths, np.int32),
-        *(
-            (rng.standard_normal((hidden, gates * hidden), np.float32) / hidden**0.5).astype(weights)
-            for gates in (1, 4)
-        ),
-        rng.uniform(-1, 1, (batch, hidden)).astype(state),
-        rng.normal(size=(batch, hidden)).astype(np.float32),
-    ]
-
-
-def every_variant():
-    """Graphs that between them need each kernel in each type."""
-    for dtype in (np.float32, np.float16):
-        yield fused_alone(CONCAT_AFFINITY, affinity_inputs(2, 70, 1100, 8, dtype))
-        yield fused_alone(MLSTM, mlstm_inputs(64, [2, 1], dtype, dtype))
-        yield fused_alone(MLSTM, mlstm_inputs(1900, [2, 1], dtype))
-    yield fused_alone(CONCAT_AFFINITY, affinity_inputs(2, 70, 1100, 3), static=False)
 
 
 @cache
@@ -159,3 +93,18 @@ def on_arbitrary_bytes(execute, call, inputs, outputs):
     ):
         execute(call, [fill(array) for array in inputs], [fill(array) for array in outputs])
     execute(call, inputs, outputs)
+
+
+def race_on_the_cpu(name, sizes, factor):
+    """One of the GPU's benchmarks, with our result multiplied by `factor`."""
+    import torch
+
+    from trifuse.tools import gpu_benchmarks, gpu_races
+
+    def launch(call, inputs, outputs):
+        interpret_in_bounds(call, [each.numpy() for each in inputs], [each.numpy() for each in outputs])
+
+    with torch.compiler.set_stance("force_eager"):
+        pair = getattr(gpu_races, name)(gpu_races.Place("cpu", launch), *sizes)
+        scaled = replace(pair, ours=lambda: pair.ours() * factor)
+        return gpu_benchmarks.raced(scaled, None, lambda call, _: (lambda: time.sleep(0.05), call()))

@@ -35,8 +35,8 @@ def stand_in_environment(**settings):
 def run_test_in_child(test, environment, arguments):
     """Its arguments travel as their repr."""
     script = (
-        "import runpy; from pathlib import PosixPath; "
-        f"runpy.run_path({test.__code__.co_filename!r})[{test.__name__!r}].__wrapped__(**{arguments!r})"
+        "import inspect, runpy; from pathlib import PosixPath; "
+        f"inspect.unwrap(runpy.run_path({test.__code__.co_filename!r})[{test.__name__!r}])(**{arguments!r})"
     )
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, env=os.environ | environment
@@ -62,3 +62,14 @@ def with_engine(bundle, plan=None, *, faults="", version="99.0", sm=89, checks=N
     plan = plan or stand_in_plan((bundle / "model.onnx").read_bytes(), faults)
     add_plan(Bundle.open(bundle), Engine("tensorrt", version, sm, plan), checks or {}, "")
     return bundle
+
+
+def stand_in_compile(portable_is, plugins_are, bundle, target, with_plugins):
+    """In place of the builder: the bundle's graph as an "engine" with the given faults."""
+    faults = plugins_are if with_plugins else portable_is
+    model = onnx.load(bundle.path / "model.onnx")
+    if faults == "wrong":
+        weight = max(model.graph.initializer, key=lambda each: len(each.raw_data))
+        weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight) * 2, weight.name))
+    plan = b"abort" if faults == "aborting" else stand_in_plan(model.SerializeToString(), faults)
+    return Engine(target.flavour, target.version, target.sm, plan, ("AffinitySort",) * with_plugins)

@@ -182,7 +182,11 @@ def test_wrong_device_arrays_are_refused_and_the_model_goes_on(tensors):
 
 
 @on_stand_ins
-def test_the_engines_own_bindings_are_checked_too(tensors):
+def test_the_engines_own_bindings_are_checked_too(tensors, encoder):
+    state = np.zeros((2, 3, 20), np.float32)
+    two_rows = {"tokens": np.ones((2, 4), np.int32), "lengths": np.ones(2, np.int32), "h0": state, "c0": state}
+    with pytest.raises(InputError, match="contradict each other: tokens 2x4, lengths 2, h0 2x3x20"):
+        load(encoder)._runtime.run(two_rows)
     runtime, (x, _) = load(tensors)._runtime, sample(tensors, 0)
     with pytest.raises(InputError, match="the engine takes float32, got float16"):
         runtime.run({"x": np.float16(x)})

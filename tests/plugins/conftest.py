@@ -2,7 +2,8 @@ from functools import partial
 
 import pytest
 
-from kernel_support import fused_alone, in_interpreter, interpret_in_bounds, on_arbitrary_bytes, run_lowered
+from kernel_support import in_interpreter, interpret_in_bounds, on_arbitrary_bytes
+from trifuse.tools.sample_ops import fused_alone, run_lowered
 
 
 @pytest.fixture(scope="session", params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])

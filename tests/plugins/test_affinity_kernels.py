@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernel_support import affinity_inputs
 from trifuse.engines.metrics import relative_error
 from trifuse.plugins import CONCAT_AFFINITY
+from trifuse.tools.sample_ops import affinity_inputs
 
 FP32, FP16 = 1e-5, 1e-3  # a few roundings of sums in fp32; one rounding of the result to fp16
 

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from kernel_support import fused_alone, in_interpreter, interpret_at_once, mlstm_inputs, run_lowered
+from kernel_support import in_interpreter, interpret_at_once
 from trifuse.engines.metrics import relative_error
 from trifuse.export.mlstm import reference as modules
 from trifuse.plugins import MLSTM
+from trifuse.tools.sample_ops import fused_alone, mlstm_inputs, run_lowered
 
 FP32, FP16 = 1e-5, 2e-3  # with fp16 weights, h and m are rounded to fp16 at every step
 

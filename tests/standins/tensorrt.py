@@ -14,6 +14,10 @@ import onnxruntime
 
 __version__ = os.environ.get("STAND_IN_TENSORRT", "99.0")
 
+# A slow engine moves the clock on by a second, so that no test depends on real times.
+_skew, _clock = [0], time.perf_counter
+time.perf_counter = lambda: _clock() + _skew[0]
+
 TensorIOMode = enum.Enum("TensorIOMode", "INPUT OUTPUT")
 ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", "USER_MANAGED")
 
@@ -102,9 +106,15 @@ class IExecutionContext:
     def get_tensor_shape(self, name):
         if self._engine.get_tensor_mode(name) is TensorIOMode.INPUT:
             return self._shapes.get(name, (-1,))
+        return self._known_results[str(self._shapes)][name].shape
+
+    def infer_shapes(self):
         if (shapes := str(self._shapes)) not in self._known_results:
-            self._known_results[shapes] = self._results(self._ones)
-        return self._known_results[shapes][name].shape
+            try:
+                self._known_results[shapes] = self._results(self._ones)
+            except Exception as error:
+                raise RuntimeError("infer_shapes() failed") from error
+        return []
 
     def update_device_memory_size_for_shapes(self):
         return 256
@@ -119,10 +129,10 @@ class IExecutionContext:
         if queue.captured is not None and ("uncapturable" in faults or "absent" in faults):
             queue.spoiled = "uncapturable" in faults
             return not queue.spoiled
-        time.sleep(0.002 * ("slow" in faults))
         queue.queue(self._run)
         return True
 
     def _run(self):
+        _skew[0] += "slow" in self._engine._faults
         for name, array in self._results(self._view).items():
             self._view(name, array.shape)[...] = array
