@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ..nodes import Nodes, constant_array
-from .resident import MOST_HIDDEN, RESIDENT
+from .resident import MOST_HIDDEN, RESIDENT, transposed
 from .tiled import START, TILED, packed
 
 
@@ -23,7 +23,8 @@ def lower_mlstm(
     hidden = len(constant_array(wmh))
     sequences = (mx_table, zx_table, rows, lengths)
     if hidden <= MOST_HIDDEN:
-        return nodes.plugin(RESIDENT, *sequences, wmh, wh, h0, c0, hidden=hidden)
+        weights = [nodes.constant(transposed(constant_array(each))) for each in (wmh, wh)]
+        return nodes.plugin(RESIDENT, *sequences, *weights, h0, c0, hidden=hidden)
     half_weights, half_h = (int(each.dtype == ir.DataType.FLOAT16) for each in (wh, h0))
     weights = [nodes.constant(packed(constant_array(each))) for each in (wmh, wh)]
     state = nodes.plugin(START, rows, h0, c0, hidden=hidden, half=half_weights)

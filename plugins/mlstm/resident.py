@@ -1,12 +1,19 @@
 """A small mLSTM: each program keeps all the weights in registers and runs one sequence, waiting for nobody."""
 
+import numpy as np
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 
 from ..launch import Launch, Plugin, Tensor
-from .cell import next_state, table_row
+from .cell import by_unit, next_state, table_column, table_row
 
 MOST_HIDDEN = 64
+
+
+def transposed(weights: NDArray[np.floating]) -> NDArray[np.floating]:
+    """[in, gates · out] as [out · gates, in], where a sum stays within one warp."""
+    return np.ascontiguousarray(by_unit(weights).reshape(len(weights), -1).T)
 
 
 @triton.jit
@@ -31,13 +38,12 @@ def recur_resident(
     sequence = tl.program_id(0).to(tl.int64)
     unit = tl.arange(0, UNITS)
     real = unit < HIDDEN
-    square = real[:, None] & real[None, :]
-    w_m = tl.load(wmh + unit[:, None] * HIDDEN + unit[None, :], square, other=0.0).to(tl.float32)
-    gate = wh + unit[:, None] * (4 * HIDDEN) + unit[None, :]
-    w_i = tl.load(gate, square, other=0.0).to(tl.float32)
-    w_f = tl.load(gate + HIDDEN, square, other=0.0).to(tl.float32)
-    w_o = tl.load(gate + 2 * HIDDEN, square, other=0.0).to(tl.float32)
-    w_u = tl.load(gate + 3 * HIDDEN, square, other=0.0).to(tl.float32)
+    column = tl.arange(0, 4 * UNITS)
+    gate, real_gate = table_column(column, HIDDEN), column < 4 * HIDDEN
+    w_m = tl.load(wmh + unit[:, None] * HIDDEN + unit[None, :], real[:, None] & real, other=0.0).to(tl.float32)
+    w_z = tl.load(wh + column[:, None] * HIDDEN + unit[None, :], real_gate[:, None] & real, other=0.0).to(
+        tl.float32
+    )
 
     h = tl.load(h0 + sequence * HIDDEN + unit, real, other=0.0).to(tl.float32)
     c = tl.load(c0 + sequence * HIDDEN + unit, real, other=0.0).to(tl.float32)
@@ -47,13 +53,10 @@ def recur_resident(
     while step < steps:
         if step < length:
             row = table_row(tl.load(rows + position), table_rows)
-            zx = zx_table + row * (4 * HIDDEN) + unit
-            m = (tl.load(mx_table + row * HIDDEN + unit, real, other=0.0) * tl.sum(h[:, None] * w_m, 0))[:, None]
-            i = tl.load(zx, real, other=0.0) + tl.sum(m * w_i, 0)
-            f = tl.load(zx + HIDDEN, real, other=0.0) + tl.sum(m * w_f, 0)
-            o = tl.load(zx + 2 * HIDDEN, real, other=0.0) + tl.sum(m * w_o, 0)
-            u = tl.load(zx + 3 * HIDDEN, real, other=0.0) + tl.sum(m * w_u, 0)
-            h, c = next_state(i, f, o, u, c)
+            mx = tl.load(mx_table + row * HIDDEN + unit, real, other=0.0)
+            zx = tl.load(zx_table + row * (4 * HIDDEN) + gate, real_gate, other=0.0)
+            m = mx * tl.sum(h[None, :] * w_m, 1)
+            h, c = next_state(tl.reshape(zx + tl.sum(m[None, :] * w_z, 1), (UNITS, 2, 2)), c)
         tl.store(h_steps + position * HIDDEN + unit, tl.where(step < length, h, 0.0), real)
         position += batch
         step += 1

@@ -10,9 +10,9 @@ import triton.language as tl
 from numpy.typing import NDArray
 
 from ..launch import Launch, Plugin, Tensor, blocks
-from .cell import table_row
+from .cell import by_unit, table_row
 from .tickets import LINE, draw, finish, finished_tiles, reset, were_reset
-from .tiles import gate_tile, m_tile
+from .tiles import gate_tile, m_tile, panel_width
 
 _PADDING = 128
 
@@ -22,11 +22,11 @@ def _padded(hidden: int) -> int:
 
 
 def packed(weights: NDArray[np.floating]) -> NDArray[np.floating]:
-    """[in, gates · out] as [out · gates, in], padded with zeros so that every row starts aligned."""
+    """[in, gates · out] in panels, with zeros up to whole tiles."""
     hidden = len(weights)
     extra = (0, _padded(hidden) - hidden)
-    by_unit = weights.reshape(hidden, -1, hidden).transpose(2, 1, 0)
-    return np.pad(by_unit, (extra, (0, 0), extra)).reshape(-1, _padded(hidden))
+    padded = np.pad(by_unit(weights), (extra, extra, (0, 0)))
+    return np.ascontiguousarray(padded.reshape(len(padded), -1, panel_width(8 * weights.itemsize)).swapaxes(0, 1))
 
 
 @triton.jit

@@ -22,7 +22,7 @@ def test_the_keys_get_as_many_merges_as_they_need_and_the_last_joins_all(keys, s
 def test_a_large_mlstm_keeps_only_its_packed_weights():
     model = lowered(fused_alone(MLSTM, mlstm_inputs(130, [1]))[0])
     assert [node.op_type for node in model.graph] == ["MLSTMStart", "MLSTMTiled"]
-    assert [tuple(each.shape) for each in model.graph.initializers.values()] == [(256, 256), (1024, 256)]
+    assert [tuple(each.shape) for each in model.graph.initializers.values()] == [(16, 256, 16), (64, 256, 16)]
     assert [each.name for each in model.graph.outputs] == ["h_steps", "h_final", "c_final"]
 
 

@@ -58,6 +58,8 @@ def test_every_kernel_assembles_with_tensorrts_arguments_and_limits(sm, tmp_path
 
 @pytest.mark.parametrize("sm", sorted(set(PTX_VERSIONS) - set(ASKED_FOR)))
 def test_the_largest_kernel_fits_every_other_architecture(sm, tmp_path):
+    if sm == 110 and triton.__version__.startswith("3.6."):
+        pytest.skip("Triton 3.6 does not know SM 110")
     graph, _ = fused_alone(MLSTM, mlstm_inputs(200, [1], "float16"))
     ptx = compile_call(call_of(plugin_nodes(lowered(graph))[-1]), sm)
     assemble(ptx, sm, tmp_path)
