@@ -15,6 +15,9 @@ from .errors import InputError
 from .files import Array
 from .gpu import Gpu, cuda_driver, cuda_result
 
+# CUDA fails a wait for all streams while any thread captures a graph.
+CAPTURING = threading.Lock()
+
 
 class _Memory:
     """Named blocks that are kept between runs, and allocated again only for a larger size."""
@@ -127,7 +130,12 @@ class Device:
         cuda_result(self.cuda.cuStreamSynchronize(self.stream))
 
     def wait_for_all_streams(self) -> None:
-        cuda_result(self.cuda.cuCtxSynchronize())
+        with CAPTURING:
+            cuda_result(self.cuda.cuCtxSynchronize())
+
+    def require_not_capturing(self, stream: int | None) -> None:
+        if stream is not None and int(cuda_result(self.cuda.cuStreamIsCapturing(stream))):
+            raise InputError("stream: it is being captured as a CUDA graph; run the model outside the capture")
 
     def order(self, earlier: Any, later: Any) -> None:
         """Work queued on the stream `later` from now on starts after what `earlier` has now. Nobody blocks."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from .device import CAPTURING
 from .gpu import cuda_result
 
 # TensorRT must have run a shape before it is captured, and a shape seen only twice does not repay a capture.
@@ -32,11 +33,12 @@ class Replay:
         """An engine with a loop or a branch may wait for the GPU, which cannot be captured. It runs plainly."""
         cuda = self._cuda
         mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        cuda_result(cuda.cuStreamBeginCapture(self._stream, mode))
-        try:
-            enqueued = enqueue()
-        finally:
-            status, graph = cuda.cuStreamEndCapture(self._stream)
+        with CAPTURING:
+            cuda_result(cuda.cuStreamBeginCapture(self._stream, mode))
+            try:
+                enqueued = enqueue()
+            finally:
+                status, graph = cuda.cuStreamEndCapture(self._stream)
         if not int(status):
             if enqueued:
                 status, executable = cuda.cuGraphInstantiate(graph, 0)

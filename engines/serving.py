@@ -58,10 +58,10 @@ def measure_engine(bundle: Bundle, flavour: str, plan: bytes, gpu: Gpu) -> Backe
     return replace(first, measurements=(*first.measurements, *again))
 
 
-def checked_runtime(bundle: Bundle) -> TensorRtRuntime:
+def checked_runtime(bundle: Bundle, *, cuda_graphs: bool) -> TensorRtRuntime:
     plan, gpu = fitting_plan(bundle)
     if str(gpu) not in plan.checks:
         plan, _ = check_plan(bundle, plan, gpu)
     if not plan.checks[str(gpu)]:
         raise ParityError(f"{bundle.path / plan.file} failed its check on {gpu}; see `trifuse check`")
-    return TensorRtRuntime(plan.flavour, plan.read(bundle), gpu)
+    return TensorRtRuntime(plan.flavour, plan.read(bundle), gpu, cuda_graphs=cuda_graphs)

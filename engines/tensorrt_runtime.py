@@ -1,13 +1,14 @@
 """A TensorRT engine behind the `Runtime` interface. It also takes and fills arrays that are on the GPU."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from .device import Device
+from .device import CAPTURING, Device
 from .device_arrays import DeviceArray
 from .errors import BackendUnavailableError, InputError
 from .files import Array, Arrays
@@ -36,15 +37,16 @@ class TensorRtRuntime:
 
     backend = "tensorrt"
 
-    def __init__(self, flavour: str, plan: bytes, gpu: Gpu) -> None:
+    def __init__(self, flavour: str, plan: bytes, gpu: Gpu, *, cuda_graphs: bool = True) -> None:
         trt = import_tensorrt(flavour)
+        # TensorRT-RTX swaps kernels as it learns the shapes, so it replays graphs itself.
+        self._replays_itself = cuda_graphs and flavour == RTX
         self.device = Device(gpu)
         # Held only here, TensorRT's objects are destroyed in the right CUDA context, the last made first.
         self._objects: list[Any] = []
         with self.device as device:
             self._open(trt, flavour, plan)
-            # TensorRT-RTX swaps kernels as it learns the shapes, so it replays graphs itself.
-            self._replay = Replay(device.cuda, device.stream, enabled=flavour != RTX)
+            self._replay = Replay(device.cuda, device.stream, enabled=cuda_graphs and flavour != RTX)
             device.cleanup.callback(self._replay.forget)
         engine = self._objects[1]
         self._dtypes: dict[str, np.dtype[Any]] = {}
@@ -54,8 +56,14 @@ class TensorRtRuntime:
             if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT:
                 self._inputs.append(name)
         self._logger = _logger(flavour)
-        self._signature: object = None
+        self._shapes: object = None
+        self._places: object = None
         self._bound: dict[str, DeviceArray] = {}
+
+    @property
+    def _context(self) -> Any:
+        """Never put it in a local, which a traceback would keep alive past `close`."""
+        return self._objects[-1]
 
     def _open(self, trt: Any, flavour: str, plan: bytes) -> None:
         def keep(made: Any) -> Any:
@@ -73,7 +81,8 @@ class TensorRtRuntime:
         if flavour == RTX:
             settings = keep(engine.create_runtime_config())
             settings.set_execution_context_allocation_strategy(strategy)
-            settings.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+            if self._replays_itself:
+                settings.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
             keep(engine.create_execution_context(settings))
         else:
             keep(engine.create_execution_context(strategy))
@@ -84,18 +93,20 @@ class TensorRtRuntime:
     def run_on_device(self, inputs: Inputs, out: Mapping[str, DeviceArray], stream: int | None) -> Arrays:
         """Fill `out`, and give the other outputs on the host. With a `stream` and no others, do not wait."""
         theirs = {name: array for name, array in inputs.items() if isinstance(array, DeviceArray)}
-        signature = (
-            [(name, array.shape, array.dtype) for name, array in inputs.items()],
-            [(name, array.address) for name, array in theirs.items()],
-            [(name, replace(array, stream=None)) for name, array in out.items()],
-        )
+        shapes = [(name, array.shape, array.dtype) for name, array in inputs.items()]
+        places = {name: replace(array, stream=None) for name, array in (theirs | dict(out)).items()}
         with self.device as device:
             if not self._objects:
                 raise InputError("the model is closed; load it again")
-            if signature != self._signature:
-                self._signature = None  # a failure leaves the context half changed
-                self._bind(inputs, theirs, out)
-                self._signature = signature
+            device.require_not_capturing(stream)
+            if shapes != self._shapes:
+                self._shapes = self._places = None  # a failure leaves the context half changed
+                self._set_shapes(inputs)
+                self._shapes = shapes
+            if places != self._places:
+                self._places = None
+                self._bind(theirs, out)
+                self._places = places
             bound = self._bound
             self._await_owners([*theirs.values(), *out.values()], stream)
             device.upload({name: array for name, array in inputs.items() if not isinstance(array, DeviceArray)})
@@ -115,6 +126,7 @@ class TensorRtRuntime:
 
     def to_host(self, arrays: Mapping[str, DeviceArray], stream: int | None) -> Arrays:
         with self.device as device:
+            device.require_not_capturing(stream)
             for name, array in arrays.items():
                 device.require_own(array, f"input {name!r}")
             self._await_owners(list(arrays.values()), stream)
@@ -127,14 +139,13 @@ class TensorRtRuntime:
             for each in {stream, *(array.stream for array in arrays if array.stream is not None)}:
                 self.device.order(each, self.device.stream)
 
-    def _bind(self, inputs: Inputs, theirs: Mapping[str, DeviceArray], out: Mapping[str, DeviceArray]) -> None:
-        device, context = self.device, self._objects[-1]
-        device.wait()  # a run that was not waited for may still be using the context
+    def _bind(self, theirs: Mapping[str, DeviceArray], out: Mapping[str, DeviceArray]) -> None:
+        """Queued runs keep the addresses that they were given, so this need not wait for them."""
+        device = self.device
         self._replay.forget()
-        self._set_shapes(inputs)
         self._bound = {}
         for name, dtype in self._dtypes.items():
-            tensor = DeviceArray(0, tuple(context.get_tensor_shape(name)), dtype)
+            tensor = DeviceArray(0, tuple(self._context.get_tensor_shape(name)), dtype)
             if min(tensor.shape, default=0) < 0:
                 raise BackendUnavailableError(
                     f"output {name!r} has a shape that depends on the data; run it on ONNX Runtime"
@@ -147,42 +158,45 @@ class TensorRtRuntime:
             # A slice of a larger array may be misaligned, and is then copied on the GPU.
             in_place = given and given.nbytes and given.address % _ALIGNMENT == 0
             address = given.address if given and in_place else device.buffer(name, tensor.nbytes)
-            if not context.set_tensor_address(name, address):
+            if not self._context.set_tensor_address(name, address):
                 raise BackendUnavailableError(f"TensorRT refused the address of {name!r}; its log has the cause")
             self._bound[name] = replace(tensor, address=address)
-        workspace = context.update_device_memory_size_for_shapes()
-        context.set_device_memory(device.buffer(_WORKSPACE, workspace), workspace)
 
     def _set_shapes(self, inputs: Inputs) -> None:
-        context = self._objects[-1]
+        self.device.wait()  # a run that was not waited for may still be using the context
         if set(inputs) != set(self._inputs):
             raise InputError(f"the engine takes {', '.join(self._inputs)}, got {', '.join(inputs)}")
         for name, array in inputs.items():
             if array.dtype != self._dtypes[name]:
                 raise InputError(f"input {name!r}: the engine takes {self._dtypes[name]}, got {array.dtype}")
-            is_new = tuple(context.get_tensor_shape(name)) != array.shape
-            if is_new and not context.set_input_shape(name, array.shape):
+            is_new = tuple(self._context.get_tensor_shape(name)) != array.shape
+            if is_new and not self._context.set_input_shape(name, array.shape):
                 raise InputError(f"input {name!r}: the engine does not take the shape {format_shape(array.shape)}")
         try:
-            context.infer_shapes()
+            self._context.infer_shapes()
         except RuntimeError as error:
             shapes = ", ".join(f"{name} {format_shape(array.shape)}" for name, array in inputs.items())
             raise InputError(f"the shapes of the inputs contradict each other: {shapes}") from error
+        workspace = self._context.update_device_memory_size_for_shapes()
+        self._context.set_device_memory(self.device.buffer(_WORKSPACE, workspace), workspace)
+
+    def _enqueue(self) -> bool:
+        with CAPTURING if self._replays_itself else nullcontext():
+            return bool(self._context.execute_async_v3(int(self.device.stream)))
 
     def _execute(self) -> None:
-        context, stream = self._objects[-1], int(self.device.stream)
         if self._replay.due():
             # An engine that cannot be captured is no fault, but TensorRT would log it as one.
             self._logger.min_severity = self._logger.INTERNAL_ERROR
             try:
-                self._replay.capture(lambda: context.execute_async_v3(stream))
+                self._replay.capture(self._enqueue)
             finally:
                 self._logger.min_severity = self._logger.ERROR
             # A graph that missed some of the work must not pass on what the last run left here.
             for name, array in self._bound.items():
                 if name not in self._inputs:
                     self.device.poison(array)
-        if not self._replay.launch() and not context.execute_async_v3(stream):
+        if not self._replay.launch() and not self._enqueue():
             raise BackendUnavailableError("TensorRT failed to run the engine; its log above has the cause")
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -108,6 +109,47 @@ def test_device_arrays_pass_in_the_callers_stream_with_no_copy_and_no_wait(tenso
 
 
 @on_stand_ins
+def test_arrays_that_take_turns_cause_no_copy_and_no_wait(tensors):
+    driver = in_application()
+    model, samples = load(tensors), [sample(tensors, seed) for seed in range(6)]
+    pairs = [(OnDevice(x, 77), OnDevice(np.zeros_like(y), 77)) for x, y in samples]
+    for x, y in pairs:
+        model.run({"x": x}, out={"output": y}, stream=77)
+        waits = driver.calls.pop("cuStreamSynchronize", 0)
+    assert waits == 0
+    driver.streams[77].finish()
+    assert_close([y.host for _, y in pairs], [expected for _, expected in samples])
+    assert not any(name.startswith("cuMemcpy") for name in driver.calls)
+
+
+@on_stand_ins
+def test_graphs_can_be_turned_off(tensors):
+    import driver
+
+    model, (x, expected) = load(tensors, cuda_graphs=False), sample(tensors, 0)
+    for _ in range(5):
+        assert_close(model.run({"x": x})["output"], expected)
+    assert driver.calls["cuStreamBeginCapture"] == 0
+
+
+@on_stand_ins
+def test_a_wait_for_all_streams_does_not_fall_into_another_models_capture(tensors):
+    driver = in_application()
+    first, second, (x, expected) = load(tensors), load(tensors), sample(tensors, 0)
+    on_device, runs = OnDevice(x), []
+
+    def enqueue():
+        runs.append(thread.submit(second.run, {"x": on_device}))
+        time.sleep(0.3)  # the stand-in ends the process if the other thread synchronises now
+        return False
+
+    with ThreadPoolExecutor(1) as thread:
+        first._runtime._replay.capture(enqueue)
+    assert_close(runs[0].result()["output"], expected)
+    assert driver.calls["cuCtxSynchronize"] == 1
+
+
+@on_stand_ins
 def test_without_a_stream_the_run_waits_for_the_producer_and_for_itself(tensors):
     in_application()
     model, (x, expected) = load(tensors), sample(tensors, 0)
@@ -158,6 +200,11 @@ def test_wrong_device_arrays_are_refused_and_the_model_goes_on(tensors):
     driver.contexts()[-1] = APPLICATION
     model, (x, expected) = load(tensors), sample(tensors, 0)
     good = OnDevice(x)
+    driver.streams[78] = capturing = driver.Stream()
+    capturing.captured = []
+    with pytest.raises(InputError, match="being captured"):
+        model.run({"x": good}, stream=78)
+    del driver.streams[78]
     address = good.__cuda_array_interface__["data"][0]
     for inputs, options, message in [
         (OnDevice(np.float64(x)), {}, "expected float32 .* got float64"),
@@ -249,7 +296,11 @@ def test_everything_is_released_in_its_own_context(tensors, ending):
     for _ in range(4):
         model.run({"x": x})
     if ending == "closed":
+        with pytest.raises(InputError) as kept:  # with the frames of the runtime in its traceback
+            model._runtime.run({"x": np.float16(x)})
         model.close()
+        del kept
+        gc.collect()
     else:
         del model
         gc.collect()

@@ -139,6 +139,7 @@ def cuCtxPopCurrent(context):
 
 @entry()
 def cuCtxSynchronize():
+    assert all(stream.captured is None for stream in streams.values())
     for stream in list(streams.values()):
         stream.finish()
 
@@ -252,6 +253,11 @@ def cuStreamWaitEvent(stream, event, flags):
 @entry(c_void_p, c_int)
 def cuStreamBeginCapture(stream, mode):
     streams[stream].captured, streams[stream].spoiled = [], False
+
+
+@entry(c_void_p, POINTER(c_int))
+def cuStreamIsCapturing(stream, status):
+    status[0] = streams[stream].captured is not None
 
 
 @entry(c_void_p, Out)

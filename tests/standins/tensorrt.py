@@ -5,6 +5,7 @@ The graph's doc string lists how the engine misbehaves: slow, leaky, uncapturabl
 
 import ctypes
 import enum
+import functools
 import os
 import time
 
@@ -89,8 +90,8 @@ class IExecutionContext:
     def _ones(self, name, shape):
         return np.ones(shape, nptype(self._engine.get_tensor_dtype(name)))
 
-    def _view(self, name, shape):
-        like, address = self._ones(name, shape), self._addresses[name]
+    def _view(self, addresses, name, shape):
+        like, address = self._ones(name, shape), addresses[name]
         assert driver.owner(address, like.nbytes) == [self._context, "device"]
         return np.ndarray(shape, like.dtype, (ctypes.c_char * like.nbytes).from_address(address))
 
@@ -129,10 +130,10 @@ class IExecutionContext:
         if queue.captured is not None and ("uncapturable" in faults or "absent" in faults):
             queue.spoiled = "uncapturable" in faults
             return not queue.spoiled
-        queue.queue(self._run)
+        queue.queue(functools.partial(self._run, dict(self._addresses)))
         return True
 
-    def _run(self):
+    def _run(self, addresses):
         _skew[0] += "slow" in self._engine._faults
-        for name, array in self._results(self._view).items():
-            self._view(name, array.shape)[...] = array
+        for name, array in self._results(functools.partial(self._view, addresses)).items():
+            self._view(addresses, name, array.shape)[...] = array
