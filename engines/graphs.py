@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from ..plugins.contracts import WITH_KERNELS
+from ..plugins.contracts import ON_TENSORRT, WITH_KERNELS
 from .bundle import MODEL, Bundle
 from .errors import BackendUnavailableError, InputError, require
 
@@ -14,10 +14,14 @@ if TYPE_CHECKING:
 
 
 def portable_graph(bundle: Bundle) -> bytes:
-    """TensorRT would freeze an optional input at its default, so the defaults go."""
+    """With the bodies that are meant for TensorRT. It would freeze an input at its default, so the defaults go."""
     import onnx
 
     model = onnx.load_from_string(bundle.read(MODEL))
+    bodies = {each.name: each for each in model.functions}
+    for name in [name for name in bodies if name + ON_TENSORRT in bodies]:
+        model.functions.remove(bodies[name])
+        bodies[name + ON_TENSORRT].name = name
     inputs = {each.name for each in model.graph.input}
     for index in reversed(range(len(model.graph.initializer))):
         if model.graph.initializer[index].name in inputs:

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from .errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Kind = Literal["tensors", "encoder", "detector"]
 Shape = tuple[int, ...]
@@ -80,7 +80,8 @@ class Manifest:
     labels: tuple[str, ...] | None = None
     vocabulary: Vocabulary | None = None
     precision: str = "fp32"
-    tensorrt_obstacle: str | None = None  # why the portable graph cannot be built, if export knows
+    finite_inputs: tuple[str, ...] = ()  # those in which a NaN or an infinity is refused
+    tensorrt_obstacle: str | None = None  # in format 1: why the portable graph cannot be built
     files: dict[str, str] = field(default_factory=dict)
 
     def input(self, name: str) -> InputSpec:

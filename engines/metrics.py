@@ -11,6 +11,7 @@ from .files import Array
 WRONG = math.inf
 
 TENSOR_TOLERANCE = 1e-4
+HALF_TOLERANCE = 1e-2
 DETECTION_TOLERANCES = {"boxes": 1e-4, "scores": 1e-3}
 # A runtime's sigmoid is good to about 1e-7 absolute, so fainter scores are compared as if this large.
 SCORE_FLOOR = 1e-3

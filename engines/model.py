@@ -1,5 +1,6 @@
 """A loaded bundle: arrays in, arrays out, checked against the manifest."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -30,6 +31,13 @@ def _conform(spec: InputSpec, value: Any) -> Array | DeviceArray:
             f"got {array.dtype} {format_shape(array.shape)}"
         )
     return array
+
+
+def _require_finite(name: str, array: Array) -> None:
+    # A dot product is the fastest way to read it all, but overflows on some finite arrays too.
+    if not math.isfinite(np.vdot(array, array)) and not (finite := np.isfinite(array)).all():
+        place = [int(index) for index in np.unravel_index(finite.argmin(), array.shape)]
+        raise InputError(f"input {name!r}: expected finite numbers, got {array[tuple(place)]} at {place}")
 
 
 def conform(manifest: Manifest, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,6 +97,10 @@ class Model:
 
     def _validate(self, inputs: Mapping[str, Any]) -> None:
         """Refuse values that the graph would turn into a wrong result."""
+        # Runtimes drop a NaN in a max-pool or a ReLU, where PyTorch would spread it to every query.
+        for name in self.manifest.finite_inputs:
+            if isinstance(array := inputs[name], np.ndarray):
+                _require_finite(name, array)
 
     def close(self) -> None:
         if self._runtime is not None:

@@ -3,16 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import onnx
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from ..engines.bundle import Case
-from ..engines.errors import InputError
 from ..engines.manifest import InputSpec, Kind, Manifest, OutputSpec, Site, Vocabulary
 from ..engines.metrics import TENSOR_TOLERANCE
-
-_PROTOBUF_LIMIT = 2**31 - 2**24
 
 
 @dataclass(frozen=True)
@@ -25,7 +20,8 @@ class Draft:
     tolerances: Mapping[str, float] | None = None  # by default, TENSOR_TOLERANCE for every output
     labels: tuple[str, ...] | None = None
     vocabulary: Vocabulary | None = None
-    tensorrt_obstacle: str | None = None
+    precision: str = "fp32"
+    finite_inputs: tuple[str, ...] = ()
 
     def manifest(self, source: str) -> Manifest:
         outputs = tuple(_output_spec(value) for value in self.model.graph.outputs)
@@ -38,23 +34,9 @@ class Draft:
             sites=tuple(self.sites),
             labels=self.labels,
             vocabulary=self.vocabulary,
-            tensorrt_obstacle=self.tensorrt_obstacle,
+            precision=self.precision,
+            finite_inputs=self.finite_inputs,
         )
-
-    def serialise(self) -> bytes:
-        model = self.model
-        model.graph.sort()
-        passes.RemoveUnusedNodesPass()(model)
-        passes.NameFixPass()(model)
-        # The exporter's notes hold stack traces, with the paths of the machine that it ran on.
-        passes.ClearMetadataAndDocStringPass()(model)
-        model.producer_name, model.producer_version = "trifuse", None
-        size = sum(each.const_value.nbytes for each in model.graph.initializers.values() if each.const_value)
-        if size > _PROTOBUF_LIMIT:
-            raise InputError(f"the weights take {size / 2**30:.1f} GiB, and a bundle holds under 2 GiB")
-        data: bytes = ir.to_proto(model).SerializeToString()
-        onnx.checker.check_model(data)
-        return data
 
 
 def _output_spec(value: ir.Value) -> OutputSpec:

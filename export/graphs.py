@@ -4,9 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 from onnxscript import GraphBuilder, OpBuilder, build_function
 
+from ..engines.errors import InputError
 from ..engines.files import Array
 from ..engines.manifest import InputSpec
 from ..plugins import DOMAIN, Contract
@@ -16,6 +19,9 @@ OPSET = 18
 IR_VERSION = 10
 # TensorRT's TopK, and so any sort in a graph, ends here.
 TOPK_LIMIT = 3840
+_PROTOBUF_LIMIT = 2**31 - 2**24
+# Set in the `meta` of a node that no precision may change.
+STAYS_FP32 = "stays_fp32"
 
 FLOAT, INT32, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL
 
@@ -29,6 +35,26 @@ def _dtype(name: str) -> ir.DataType:
 def new_model(name: str) -> ir.Model:
     graph = ir.Graph([], [], nodes=[], name=name, opset_imports={"": OPSET})
     return ir.Model(graph, ir_version=IR_VERSION)
+
+
+def require_fitting_weights(model: ir.Model) -> None:
+    size = sum(each.const_value.nbytes for each in model.graph.initializers.values() if each.const_value)
+    if size > _PROTOBUF_LIMIT:
+        raise InputError(f"the weights take {size / 2**30:.1f} GiB, and a bundle holds under 2 GiB")
+
+
+def serialised(model: ir.Model) -> bytes:
+    """Tidies the model in place first."""
+    model.graph.sort()
+    passes.RemoveUnusedNodesPass()(model)
+    passes.NameFixPass()(model)
+    # The exporter's notes hold stack traces, with the paths of the machine that it ran on.
+    passes.ClearMetadataAndDocStringPass()(model)
+    model.producer_name, model.producer_version = "trifuse", None
+    require_fitting_weights(model)
+    data: bytes = ir.to_proto(model).SerializeToString()
+    onnx.checker.check_model(data)
+    return data
 
 
 def builder(model: ir.Model) -> OpBuilder:
@@ -55,20 +81,27 @@ def add_output(op: OpBuilder, value: ir.Value, name: str, shape: Sequence[int | 
     op.builder.add_output(value, name)
 
 
+def define(model: ir.Model, contract: Contract, body: Body, name: str | None = None) -> None:
+    """Make `body` the model-local function of the op, or one with another `name`."""
+    formals = [ir.val(each.name, _dtype(each.dtype), each.shape) for each in contract.inputs]
+    opsets = {"": model.opset_imports[""]}
+    function = build_function(body, formals, domain=DOMAIN, name=name or contract.name, opset_imports=opsets)
+    for value, operand in zip(function.outputs, contract.outputs, strict=True):
+        value.name = operand.name
+    # What was inferred while tracing would be claimed for every call of the function.
+    for value in (*function.inputs, *(out for node in function.all_nodes() for out in node.outputs)):
+        value.shape = None
+    for value in (*function.inputs, *function.outputs):
+        value.type = None
+    model.functions[function.identifier()] = function
+    model.opset_imports[DOMAIN] = 1
+
+
 def call_fused(model: ir.Model, op: OpBuilder, contract: Contract, body: Body, *inputs: ir.Value) -> Any:
     """Add one fused node, and `body` as its model-local function if the model lacks it."""
     identifier = (DOMAIN, contract.name, "")
     if identifier not in model.functions:
-        formals = [ir.val(each.name, _dtype(each.dtype), each.shape) for each in contract.inputs]
-        opsets = {"": model.opset_imports[""]}
-        function = build_function(body, formals, domain=DOMAIN, name=contract.name, opset_imports=opsets)
-        for value, operand in zip(function.outputs, contract.outputs, strict=True):
-            value.name = operand.name
-        # Sizes inferred while tracing would be claimed for every call of the function.
-        for value in (*function.inputs, *(out for node in function.all_nodes() for out in node.outputs)):
-            value.shape = None
-        model.functions[identifier] = function
-        model.opset_imports[DOMAIN] = 1
+        define(model, contract, body)
     results = op.call(model.functions[identifier], *inputs)
     for value, operand in zip(results if len(contract.outputs) > 1 else [results], contract.outputs, strict=True):
         value.dtype = _dtype(operand.dtype)
@@ -81,6 +114,13 @@ def subgraph(op: OpBuilder, name: str, body: Body, inputs: Sequence[ir.Value], o
     graph = op.builder.subgraph(body, inputs, [ir.Value() for _ in range(outputs)], name=name)
     op.builder.pop_module()
     return graph
+
+
+def choose(op: OpBuilder, condition: ir.Value, **branches: Callable[[OpBuilder], Any]) -> ir.Value:
+    """The result of the first of two branches if `condition` holds, and else of the second."""
+    first, second = (subgraph(op, name, body, [], 1) for name, body in branches.items())
+    result: ir.Value = op.If(condition, then_branch=first, else_branch=second)
+    return result
 
 
 def size(op: OpBuilder, value: ir.Value, axis: int) -> ir.Value:

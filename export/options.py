@@ -17,7 +17,15 @@ from ..engines.manifest import Shape
 ShapeLike = str | Sequence[int]
 RangeLike = str | Sequence[ShapeLike]
 
-_FLAGS = {"weights": "--weights", "names": "--names", "inputs": "--input", "dynamic": "--dynamic"}
+# What a user's own network takes, in whatever form it comes.
+OF_NETWORKS = ("example_inputs", "inputs", "dynamic", "half")
+_FLAGS = {
+    "weights": "--weights",
+    "names": "--names",
+    "inputs": "--input",
+    "dynamic": "--dynamic",
+    "half": "--precision fp16",
+}
 
 
 def _shape(name: str, shape: ShapeLike) -> Shape:
@@ -53,6 +61,7 @@ class Options:
     example_inputs: tuple[torch.Tensor, ...]
     inputs: dict[str, Shape]
     dynamic: dict[str, tuple[Shape, Shape, Shape]]
+    half: bool
 
     @classmethod
     def of(
@@ -62,13 +71,17 @@ class Options:
         example_inputs: Sequence[Any] | None,
         inputs: Mapping[str, ShapeLike] | None,
         dynamic: Mapping[str, RangeLike] | None,
+        precision: str,
     ) -> "Options":
+        if precision not in ("fp32", "fp16"):
+            raise InputError(f"precision {precision!r} is not supported; trifuse exports fp32 and fp16")
         return cls(
             None if weights is None else Path(weights),
             None if names is None else Path(names),
             () if example_inputs is None else _tensors(example_inputs),
             {name: _shape(name, shape) for name, shape in (inputs or {}).items()},
             {name: _range(name, shapes) for name, shapes in (dynamic or {}).items()},
+            precision == "fp16",
         )
 
     def allow_only(self, *allowed: str, source: str) -> None:

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from ..engines.bundle import Case
 from ..engines.errors import InputError, first_line
@@ -40,6 +42,28 @@ def input_specs(declared: Mapping[str, tuple[str, Shape | None]], options: Optio
     return specs
 
 
+def graph_inputs(model: ir.Model, options: Options) -> tuple[list[InputSpec], Arrays]:
+    """The ranges and the examples for a graph that came in a file, which must admit them."""
+    values, given = model.graph.inputs, options.example_inputs
+    if given and len(given) != len(values):
+        raise InputError(f"takes {len(values)} inputs, got {len(given)} examples")
+    examples = {str(value.name): each.numpy() for value, each in zip(values, given, strict=False)}
+    declared = {}
+    for value in values:
+        assert value.name is not None and value.dtype is not None and value.shape is not None
+        shape = value.shape.numpy() if value.shape.is_static() else None
+        declared[value.name] = value.dtype.numpy().name, examples[value.name].shape if given else shape
+    specs = input_specs(declared, options)
+    for value, spec in zip(values, specs, strict=True):
+        own = tuple(size if isinstance(size, int) else None for size in value.shape or ())
+        if len(own) != len(spec.min) or any(
+            size is not None and not size == low == high
+            for size, low, high in zip(own, spec.min, spec.max, strict=True)
+        ):
+            raise InputError(f"input {spec.name!r} is {format_shape(own)}, not {spec.shape_range}")
+    return specs, examples
+
+
 def seeded_array(rng: np.random.Generator, spec: InputSpec, shape: Shape, example: Array | None) -> Array:
     """Values drawn from the example, which keeps them in the model's domain, unless it is a constant dummy."""
     is_float = spec.dtype.startswith("float")
@@ -53,9 +77,7 @@ def seeded_array(rng: np.random.Generator, spec: InputSpec, shape: Shape, exampl
     return np.asarray(values, spec.dtype)
 
 
-def tensor_cases(
-    specs: Sequence[InputSpec], examples: Arrays, reference: Callable[[Arrays], Arrays]
-) -> list[Case]:
+def seeded_feeds(specs: Sequence[InputSpec], examples: Arrays) -> dict[str, Arrays]:
     """The examples, and seeded values at the usual shapes and at both ends of a dynamic range."""
     rng = np.random.default_rng(0)
     shapes = {"usual": [spec.opt for spec in specs]}
@@ -68,11 +90,15 @@ def tensor_cases(
             spec.name: seeded_array(rng, spec, shape, examples.get(spec.name))
             for spec, shape in zip(specs, each, strict=True)
         }
-    return [_case(name, feed, reference) for name, feed in feeds.items()]
+    return feeds
 
 
-def _case(name: str, feed: Arrays, reference: Callable[[Arrays], Arrays]) -> Case:
-    shapes = ", ".join(f"{key}={format_shape(array.shape)}" for key, array in feed.items())
+def format_feed(feed: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={format_shape(tuple(array.shape))}" for name, array in feed.items())
+
+
+def reference_case(name: str, feed: Arrays, reference: Callable[[Arrays], Arrays]) -> Case:
+    shapes = format_feed(feed)
     try:
         outputs = reference(feed)
     except Exception as error:  # the user's code may raise anything

@@ -2,20 +2,26 @@
 
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from itertools import chain
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..engines.errors import InputError
+from ..engines.errors import InputError, ParityError
 from ..engines.files import Arrays
-from ..engines.manifest import Shape
-from .affinity.rewrite import fused_draft
+from ..engines.manifest import InputSpec, Shape
+from ..engines.metrics import TENSOR_TOLERANCE, relative_error
+from ..engines.runtime import OnnxRuntime
 from .draft import Draft
+from .graphs import serialised
 from .options import Options
-from .tensor_cases import input_specs, tensor_cases
+from .outputs import outputs_of
+from .tensor_cases import format_feed, input_specs, seeded_feeds
+from .tensors import IN_PIECES, tensors_draft
 from .tracing import evaluating, trace
 
 
@@ -38,17 +44,43 @@ def _input_names(module: nn.Module, options: Options) -> list[str]:
     raise InputError(f"{type(module).__name__} takes {', '.join(leading)} first, not {', '.join(given)}")
 
 
-def _named_tensors(result: Any, name: str) -> dict[str, Tensor]:
-    if isinstance(result, Tensor):
-        return {name or "output": result}
-    if isinstance(result, Mapping) or hasattr(result, "_asdict"):
-        items = (result if isinstance(result, Mapping) else result._asdict()).items()
-        parts = {f"{name}_{key}" if name else str(key): value for key, value in items}
-    elif isinstance(result, list | tuple):
-        parts = {f"{name or 'output'}_{index}": value for index, value in enumerate(result)}
-    else:
-        raise TypeError(f"it returns a {type(result).__name__}, and only tensors can be exported")
-    return {key: tensor for part, value in parts.items() for key, tensor in _named_tensors(value, part).items()}
+def _draft(module: nn.Module, specs: Sequence[InputSpec], examples: Arrays, half: bool) -> Draft:
+    # torch.export would take a dynamic axis of length 1 for a constant.
+    traced = next(
+        feed
+        for feed in seeded_feeds(specs, examples).values()
+        if all(feed[spec.name].shape[axis] > 1 for spec in specs for axis in spec.dynamic_axes)
+    )
+    model = trace(module, {name: torch.from_numpy(array) for name, array in traced.items()}, specs)
+    with evaluating(module):
+        return tensors_draft(model, specs, examples, partial(outputs_of, module), half)
+
+
+def _shrunk(spec: InputSpec, channels: int) -> InputSpec:
+    """With at most about 1,000 positions, if the axis `channels` holds the channels and the first the batch."""
+    space = [axis for axis in range(1, len(spec.min)) if axis != channels % len(spec.min)]
+    most = {1: 256, 2: 32}.get(len(space), 8)
+    shape = tuple(min(size, most) if axis in space else size for axis, size in enumerate(spec.min))
+    return replace(spec, min=shape, opt=shape, max=shape)
+
+
+def _check_shrunk(module: nn.Module, specs: Sequence[InputSpec]) -> None:
+    """A reference in pieces starts from the operands that the rewrite found. Only PyTorch can vouch for those."""
+    for channels in (1, -1):
+        try:
+            draft = _draft(module, [_shrunk(spec, channels) for spec in specs], {}, half=False)
+        except InputError:  # the module does not take that shape
+            continue
+        (case,) = draft.cases
+        with closing(OnnxRuntime(serialised(draft.model))) as runtime:
+            actual = runtime.run(case.inputs)
+        for name, expected in case.outputs.items():
+            if not (error := relative_error(actual[name], expected)) <= TENSOR_TOLERANCE:
+                raise ParityError(
+                    f"{type(module).__name__}: {name!r} differs from PyTorch's by {error:.1e} on "
+                    f"{format_feed(case.inputs)}; no bundle was written"
+                )
+        return
 
 
 def convert_module(module: nn.Module, options: Options) -> Draft:
@@ -63,19 +95,7 @@ def convert_module(module: nn.Module, options: Options) -> Draft:
     }
     specs = input_specs(declared, options)
     examples = {name: tensor.numpy() for name, tensor in tensors.items()}
-
-    def reference(feed: Arrays) -> Arrays:
-        with evaluating(module):
-            result = module(*(torch.tensor(array) for array in feed.values()))
-        outputs = _named_tensors(result, "")
-        return {f"{key}_out" if key in feed else key: tensor.numpy().copy() for key, tensor in outputs.items()}
-
-    cases = tensor_cases(specs, examples, reference)
-    # torch.export would take a dynamic axis of length 1 for a constant.
-    traced = next(
-        case
-        for case in cases
-        if all(case.inputs[spec.name].shape[axis] > 1 for spec in specs for axis in spec.dynamic_axes)
-    )
-    inputs = {name: torch.tensor(array) for name, array in traced.inputs.items()}
-    return fused_draft(trace(module, inputs, specs, list(traced.outputs)), specs, cases)
+    draft = _draft(module, specs, examples, options.half)
+    if all(case.name.endswith(IN_PIECES) for case in draft.cases):
+        _check_shrunk(module, specs)
+    return draft

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from io import StringIO
 from typing import Any
 
@@ -11,10 +11,15 @@ import onnx_ir as ir
 import torch
 from onnxscript import opset18
 from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-from ..engines.errors import InputError, first_line
+from ..engines.errors import InputError, concerning
 from ..engines.manifest import InputSpec
 from .graphs import OPSET
+from .outputs import named_outputs
+from .tensor_cases import format_feed
 
 
 @contextmanager
@@ -51,32 +56,70 @@ def _mish(x: Any) -> Any:
     return op.Mul(x, op.Sub(op.Div(two, op.Add(op.Mul(s, s), one)), one))
 
 
-def trace(
-    module: nn.Module,
-    examples: Mapping[str, Tensor],
-    ranges: Sequence[InputSpec] = (),
-    output_names: Sequence[str] | None = None,
-) -> ir.Model:
-    """Export `module(*examples.values())`, with the axes that vary in `ranges` left dynamic."""
+class _KeepingSizesFree(TorchFunctionMode):
+    """Other spellings of two calls: PyTorch fixes the length in one, and torch.onnx repeats the wrong axis."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is functional.max_pool1d:
+            return functional.max_pool1d_with_indices(*args, **(kwargs or {}))[0]
+        if function in (torch.repeat_interleave, Tensor.repeat_interleave):
+            given = dict(zip(("input", "repeats", "dim"), args, strict=False)) | (kwargs or {})
+            if isinstance(given.get("repeats"), torch.SymInt) and given.get("dim") is not None:
+                x, axis = given["input"], given["dim"] % given["input"].ndim
+                stretched = x.unsqueeze(axis + 1).expand(
+                    *x.shape[: axis + 1], given["repeats"], *x.shape[axis + 1 :]
+                )
+                return stretched.flatten(axis, axis + 1)
+        return function(*args, **(kwargs or {}))
+
+
+def _exported(source: nn.Module | ExportedProgram, *inputs: Tensor, **options: Any) -> torch.onnx.ONNXProgram:
+    try:
+        with quiet():
+            program = torch.onnx.export(
+                source,
+                inputs,
+                dynamo=True,
+                opset_version=OPSET,
+                custom_translation_table={torch.ops.aten.mish.default: _mish},
+                verbose=False,
+                **options,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        first, *details = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
+        cause = " ".join([first, *details[: first.endswith(":")]])
+        raise InputError(f"torch.onnx cannot export it ({cause})") from error
+    assert program is not None
+    return program
+
+
+def _with_named_outputs(program: torch.onnx.ONNXProgram) -> ir.Model:
+    """Named from the structure that the module returns, which needs no run of it."""
+    model, traced = program.model, program.exported_program
+    assert traced is not None
+    leaves = [torch.empty(0) if isinstance(each, str) else each for each in traced.graph_signature.user_outputs]
+    names = named_outputs(
+        traced.call_spec.out_spec.unflatten(leaves), [str(each.name) for each in model.graph.inputs]
+    )
+    taken = ir.convenience.create_value_mapping(model.graph)
+    for value, name in zip(model.graph.outputs, names, strict=True):
+        if (other := taken.get(name)) is not None and other.name == name:
+            other.name = f"{name}.inner"
+        value.name = name
+    return model
+
+
+def convert_program(program: ExportedProgram) -> ir.Model:
+    return _with_named_outputs(_exported(program))
+
+
+def trace(module: nn.Module, examples: Mapping[str, Tensor], ranges: Sequence[InputSpec] = ()) -> ir.Model:
+    """Export `module(*examples.values())`, with the axes that vary in `ranges` left dynamic. Computes nothing."""
     inputs = tuple(example.clone() for example in examples.values())
     dynamic = torch.export.ShapesCollection()
     for tensor, spec in zip(inputs, ranges, strict=False):
         dynamic[tensor] = dict.fromkeys(spec.dynamic_axes, torch.export.Dim.DYNAMIC)
-    try:
-        with evaluating(module), quiet():
-            program = torch.onnx.export(
-                module,
-                inputs,
-                dynamo=True,
-                opset_version=OPSET,
-                input_names=list(examples),
-                output_names=output_names,
-                dynamic_shapes=dynamic.dynamic_shapes(module, inputs) if ranges else None,
-                custom_translation_table={torch.ops.aten.mish.default: _mish},
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = error.__cause__ or error
-        raise InputError(f"{type(module).__name__}: torch.onnx cannot export it ({first_line(cause)})") from error
-    assert program is not None
-    return program.model
+    shapes = dynamic.dynamic_shapes(module, inputs) if ranges else None
+    free = _KeepingSizesFree() if any(spec.dynamic_axes for spec in ranges) else nullcontext()
+    with concerning(f"{type(module).__name__} on {format_feed(examples)}"), evaluating(module), free:
+        return _with_named_outputs(_exported(module, *inputs, input_names=list(examples), dynamic_shapes=shapes))

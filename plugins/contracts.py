@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 DOMAIN = "trifuse"
+# A function named with this ending holds the body that TensorRT gets for the op without it.
+ON_TENSORRT = "OnTensorRT"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,17 @@ CONCAT_AFFINITY = Contract(
         Operand("divisor", "float32", ()),
     ),
     outputs=(Operand("y", "float32", ("batch", "queries", "channels")),),
+)
+
+# y[i] = Σⱼ (theta[i] · phi[j]) · g[j] / divisor
+DOT_AFFINITY = Contract(
+    "DotAffinity",
+    inputs=(
+        Operand("theta", "float32", ("batch", "queries", "inner")),
+        Operand("phi", "float32", ("batch", "keys", "inner")),
+        *CONCAT_AFFINITY.inputs[2:],
+    ),
+    outputs=CONCAT_AFFINITY.outputs,
 )
 
 # One layer. Step t of sequence s reads x·Wmx and x·Wx + b from row rows[t, s] of the two tables, so the

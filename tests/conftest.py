@@ -11,6 +11,7 @@ from trifuse.export.affinity import NonLocalBlock
 from trifuse.tools.samples import small_detector_cfg, with_seeded_weights, write_darknet_weights, write_unirep
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=900)
 settings.load_profile("seeded")
 
 

@@ -40,7 +40,7 @@ def _by_name(flag: str, assignments: list[str] | None) -> dict[str, str]:
 @app.command()
 def export(
     source: Annotated[
-        str, Argument(help="A Darknet .cfg, an mLSTM checkpoint, an .onnx file, or package.module:factory.")
+        str, Argument(help="A Darknet .cfg, an mLSTM checkpoint, .onnx, .pt2, or package.module:factory.")
     ],
     output: Annotated[Path, Option("--output", "-o", metavar="BUNDLE", help="The folder to write.")],
     weights: Annotated[Path | None, Option(help="Darknet weights, or the factory's state dict.")] = None,
@@ -49,7 +49,7 @@ def export(
         list[str] | None, Option("--input", metavar="NAME=1x3x224x224", help="A fixed shape.")
     ] = None,
     dynamic: Annotated[list[str] | None, Option(metavar="NAME=MIN:OPT:MAX", help="A range of shapes.")] = None,
-    precision: Annotated[str, Option(metavar="fp32")] = "fp32",
+    precision: Annotated[str, Option(metavar="fp32|fp16", help="fp16 is for a factory, .onnx or .pt2.")] = "fp32",
 ) -> None:
     """Write a model as a bundle with a fused graph, if that graph passes its parity check."""
     shapes, ranges = _by_name("--input", inputs), _by_name("--dynamic", dynamic)

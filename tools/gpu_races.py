@@ -79,7 +79,8 @@ def block_pair(place: Place, side: int, channels: int) -> Pair:
     arrays = affinity_inputs(1, side * side, (side // 2) ** 2, channels // 2)
     affinity, divisor = place.kernels(CONCAT_AFFINITY, arrays), place.tensors(arrays)[3]
     w_theta, w_phi = block.w.weight.view(2, 1, -1)
-    w_a, bias_a = w_theta @ block.theta.weight.flatten(1), w_theta @ block.theta.bias
+    theta = dict(block.theta.named_parameters())
+    w_a, bias_a = w_theta @ theta["weight"].flatten(1), w_theta @ theta["bias"]
 
     def ours() -> Tensor:
         a, b = (w_a @ x.flatten(2))[:, 0] + bias_a, (w_phi @ block.pool(block.phi(x)).flatten(2))[:, 0]

@@ -29,7 +29,7 @@ def show_sites(manifest: Manifest) -> None:
     for site in manifest.sites:
         say(f"left as it is at {site.where}: {site.reason}" if site.reason else f"fused {site.op} at {site.where}")
     if not manifest.sites:
-        say("fused nothing: no concatenation affinity was recognised in the graph")
+        say("fused nothing: no non-local block was recognised in the graph")
 
 
 def show_plan(plan: Plan) -> None:

@@ -1,6 +1,7 @@
-"""The body of `ConcatAffinity`: Σⱼ ReLU(aᵢ + bⱼ)·gⱼ by one sort and two prefix sums.
+"""The bodies of `ConcatAffinity` and `DotAffinity`. Both take g in fp16 too, and compute in fp32.
 
-With the keys in falling order of b, the keys that query i sees are a prefix. If k is the last of them,
+Σⱼ ReLU(aᵢ + bⱼ)·gⱼ takes one sort and two prefix sums. With the keys in falling order of b, the keys that
+query i sees are a prefix. If k is the last of them,
 
     yᵢ = (aᵢ + bₖ)·slopeₖ + offsetₖ,   slopeₖ = Σ_{j≤k} gⱼ,   offsetₖ = Σ_{j≤k} (bⱼ − bₖ)·gⱼ
 
@@ -12,15 +13,59 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript import OpBuilder
 
-from ..graphs import INT32, INT64, arange, size, subgraph
+from ..graphs import FLOAT, INT32, Body, arange, choose, size, subgraph
+from .sorting import POWERS_OF_TWO, bit_length, by_topk
+
+# Up to this many pairs for each query and key, the plain product is faster on a CPU, and its memory linear.
+_PLAIN_PAIRS = 200
 
 
 def concat_affinity(op: OpBuilder, a: ir.Value, b: ir.Value, g: ir.Value, divisor: ir.Value) -> Any:
+    queries, keys, values = size(op, a, 1), size(op, b, 1), op.Cast(g, to=FLOAT)
+    y = choose(
+        op,
+        op.LessOrEqual(op.Mul(queries, keys), op.Mul(op.Add(queries, keys), _PLAIN_PAIRS)),
+        plain=lambda op: concat_by_pairs(op, a, b, op.Div(values, divisor)),
+        sorted=lambda op: _by_sorting(op, by_topk, a, b, values, divisor),
+    )
+    return op.CastLike(y, g)
+
+
+def concat_affinity_sorted_by(sort: Body) -> Body:
+    """For TensorRT, which does not build the search's loop inside an If."""
+    return lambda op, a, b, g, divisor: op.CastLike(_by_sorting(op, sort, a, b, op.Cast(g, to=FLOAT), divisor), g)
+
+
+def dot_affinity(op: OpBuilder, theta: ir.Value, phi: ir.Value, g: ir.Value, divisor: ir.Value) -> Any:
+    """θ·(φᵀ·g), unless there are so few positions that (θ·φᵀ)·g is less work."""
+    queries, keys, inner, channels = size(op, theta, 1), size(op, g, 1), size(op, phi, 2), size(op, g, 2)
+    values = op.Cast(g, to=FLOAT)
+    plain_work = op.Mul(op.Mul(queries, keys), op.Add(inner, channels))
+    y = choose(
+        op,
+        op.Less(plain_work, op.Mul(op.Add(queries, keys), op.Mul(inner, channels))),
+        plain=lambda op: dot_by_pairs(op, theta, phi, op.Div(values, divisor)),
+        regrouped=lambda op: op.MatMul(
+            theta, op.Div(op.MatMul(op.Transpose(phi, perm=[0, 2, 1]), values), divisor)
+        ),
+    )
+    return op.CastLike(y, g)
+
+
+def concat_by_pairs(op: OpBuilder, a: ir.Value, b: ir.Value, g: ir.Value) -> Any:
+    return op.MatMul(op.Relu(op.Add(op.Unsqueeze(a, [2]), op.Unsqueeze(b, [1]))), g)
+
+
+def dot_by_pairs(op: OpBuilder, theta: ir.Value, phi: ir.Value, g: ir.Value) -> Any:
+    return op.MatMul(op.MatMul(theta, op.Transpose(phi, perm=[0, 2, 1])), g)
+
+
+def _by_sorting(op: OpBuilder, sort: Body, a: ir.Value, b: ir.Value, g: ir.Value, divisor: ir.Value) -> Any:
     keys = size(op, b, 1)
     # A NaN or infinity among the keys must reach every query, and must not reach the sort.
     zero_if_finite = op.Sub(b, b)
     a = op.Add(a, op.ReduceSum(zero_if_finite, [1]))
-    b, order = op.TopK(op.Where(op.IsNaN(zero_if_finite), 0.0, b), keys, axis=1, _outputs=2)
+    b, order = sort(op, op.Where(op.IsNaN(zero_if_finite), 0.0, b))
 
     # Batch and keys share one axis from here, so that every lookup copies whole rows.
     first = op.Unsqueeze(op.Mul(arange(op, size(op, b, 0)), keys), [1])
@@ -48,9 +93,7 @@ def _last_seen_key(op: OpBuilder, cut: ir.Value, b: ir.Value, first: ir.Value, k
         return op.Add(k, op.Mul(op.Cast(seen, to=INT32), half))
 
     # After t rounds, ⌈keys / 2^t⌉ keys are left to choose from, whichever way each round went.
-    powers = op.Constant(value_ints=[1 << t for t in range(31)])
-    rounds = op.ReduceSum(op.Cast(op.LessOrEqual(powers, keys), to=INT64))
-    left = op.Add(op.Div(op.Sub(keys, 1), op.Slice(powers, [0], rounds)), 1)
+    left = op.Add(op.Div(op.Sub(keys, 1), op.Slice(POWERS_OF_TWO, [0], bit_length(op, keys))), 1)
     halves = op.Cast(op.Div(left, 2), to=INT32)
 
     start = op.Reshape(op.Expand(op.Cast(first, to=INT32), op.Shape(cut)), [-1])

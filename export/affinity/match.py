@@ -1,164 +1,231 @@
-"""Find the concatenation affinities in a graph, and prove from its shapes that each is one.
+"""Find the non-local blocks of a graph by what they compute, working back from each product.
 
-    θ [B, C, N, 1] ─ Expand/Tile ─┐
-                                  Concat ─ Conv 1x1 ─ Relu ─ Reshape, Div, Mul ─ MatMul(·, g [B, M, C'])
-    φ [B, C, 1, M] ─ Expand/Tile ─┘
+    y = Σ over keys of  f · g · (other factors),   f = ReLU(Σ query terms + Σ key terms)  or  f = θ · φ
 
-Names of modules and attributes say nothing about what a block computes, so none is read.
+The strides of each term show which axes it varies along. No names are read, and no order of ops is assumed.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from ...engines.files import Array
+from .linear import Contraction, broadcast, constant, contraction, followed, moved, op_type, operands
+from .sizes import ONE, ZERO, NotExactError, product
+from .terms import Axis, Term, View, aligned, composed, merged
 
-Size = int | ir.SymbolicDim
-
-
-class NotExactError(Exception):
-    """Why a block that looks like ours must stay as it is."""
-
-
-@dataclass(frozen=True)
-class Part:
-    """One input of the Concat, as it was before it was repeated."""
-
-    value: ir.Value
-    is_query: bool
+# Ops that keep each pair in its place. A block with one of them is recognised, to be listed as left.
+_IN_PLACE = {
+    "Abs", "Add", "Cast", "Celu", "Clip", "Div", "Dropout", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid",
+    "HardSwish", "LeakyRelu", "Log", "LogSoftmax", "Max", "Min", "Mish", "Mul", "Neg", "Pow", "PRelu", "Relu",
+    "Selu", "Sigmoid", "Softmax", "Softplus", "Sqrt", "Sub", "Sum", "Tanh", "Where",
+}  # fmt: skip
+_MOST_STEPS = 100  # back from a product to its ReLU, and from there; a block takes about 15
 
 
 @dataclass(frozen=True)
-class Candidate:
-    conv: ir.Node
-    parts: Sequence[Part]
+class Factor:
+    term: Term
+    divides: bool = False
 
 
 @dataclass(frozen=True)
 class Block:
-    parts: Sequence[Part]
-    w: Sequence[Array]  # the Conv's weights for each part
-    bias: float
-    scalings: Sequence[tuple[str, ir.Value]]  # "Div" or "Mul", and by which scalar
+    """Every view in it is of one space: the product's output, and then the axes that the product sums."""
+
     product: ir.Node
-    keys: Size
+    keys: View  # varies along the keys alone
+    factors: tuple[Factor, ...]
+    pairs: tuple[ir.Value, ...] = ()  # the values that hold something for every pair
+    terms: tuple[Term, ...] = ()
+    queries: View = ()  # varies along the queries alone
+    is_dot: bool = False  # the two terms multiply along their channels, and there is no ReLU
+    obstacle: str | None = None
+
+    def varies(self, term: Term, along: View) -> bool:
+        return any(own.varies and other.varies for own, other in aligned(term.axes, along))
+
+    def is_two_sided(self, term: Term) -> bool:
+        return self.varies(term, self.queries) and self.varies(term, self.keys)
+
+    def hindered(self, reason: str) -> "Block":
+        return replace(self, obstacle=self.obstacle or reason)
 
 
-def same_sizes(first: Sequence[Size], second: Sequence[Size]) -> bool:
-    """Two unknown sizes are not known to be equal."""
-    return len(first) == len(second) and all(
-        a == b and (isinstance(a, int) or a.value is not None) for a, b in zip(first, second, strict=True)
+def _rectified(node: ir.Node) -> ir.Value | None:
+    """x, if the node is max(x, 0) in any spelling."""
+
+    def equals(value: ir.Value | None, number: float) -> bool:
+        return value is not None and (array := constant(value)) is not None and bool(np.all(array == number))
+
+    kind, (x, low, high, *_) = op_type(node), (*node.inputs, None, None, None)
+    unbounded = high is None or equals(high, np.inf) or equals(high, float(np.finfo(np.float32).max))
+    if kind == "Relu" or (kind == "LeakyRelu" and node.attributes.get_float("alpha", 0.01) == 0):
+        return x
+    if kind in ("Clip", "Max") and equals(low, 0) and (unbounded if kind == "Clip" else high is None):
+        return x
+    return low if kind == "Max" and high is None and equals(x, 0) else None
+
+
+@dataclass
+class _Search:
+    """From one factor of one product."""
+
+    products: set[ir.Node]  # of the blocks found so far
+    seen: set[ir.Value] = field(default_factory=set)
+
+    def find(self, block: Block, f: Term) -> Block | None:
+        """The block, if `f` is its affinity map."""
+        node = f.source.producer()
+        if node is None or node in self.products or f.source in self.seen or len(block.pairs) > _MOST_STEPS:
+            return None
+        self.seen.add(f.source)
+        try:
+            return next(filter(None, self._readings(block, f, node)), None)
+        except NotExactError:
+            return None
+
+    def _readings(self, before: Block, f: Term, node: ir.Node) -> Iterator[Block | None]:
+        block, kind = replace(before, pairs=(*before.pairs, f.source)), op_type(node)
+
+        def operand(value: ir.Value) -> Term:
+            return composed(f, broadcast(value, node))
+
+        if move := moved(node):
+            yield self.find(block, move(f))
+            return
+        if (x := _rectified(node)) is not None:
+            yield _concatenation(block, operand(x))
+        if kind in ("Mul", "Div"):
+            left, right = map(operand, operands(node))
+            yield self.find(replace(block, factors=(*block.factors, Factor(right, kind == "Div"))), left)
+            if kind == "Mul":
+                yield self.find(replace(block, factors=(*block.factors, Factor(left))), right)
+        if kind in _IN_PLACE:
+            for value in operands(node):
+                yield self.find(block.hindered(f"its affinity map goes through {kind}"), operand(value))
+        yield _dot(block, f, node)
+        yield _concatenation(before.hindered("its affinity has no ReLU"), f)
+
+
+def _concatenation(block: Block, z: Term) -> Block | None:
+    """The block, if `z` has a term for queries alone and one for keys alone."""
+    if not _has_values(block):
+        return None
+    block = _with_queries(block, z)
+    pairs, terms, pending, reason = list(block.pairs), [], [z], None
+    while pending and len(pairs) < len(block.pairs) + _MOST_STEPS:
+        term = pending.pop()
+        weights = replace(term, axes=[replace(axis, stride=ZERO) for axis in term.axes])
+        if block.varies(term, block.keys):  # an axis with weights of its own counts heads, not queries
+            block = replace(block, queries=_without(block.queries, weights) or block.queries)
+        if not block.is_two_sided(term):
+            terms.append(term)
+        elif block.varies(weights, block.queries) or block.varies(weights, block.keys):
+            # So it is with every ordinary layer, and following those would multiply whole matrices.
+            reason = reason or "its weights differ from pair to pair"
+        else:
+            try:
+                pending += followed(term)
+                pairs.append(term.source)
+            except NotExactError as error:
+                reason = reason or str(error)
+    block = replace(block, pairs=tuple(pairs), terms=tuple(terms))
+    if pending or not _has_both_sides(block):
+        return None
+    return block.hindered(reason) if reason else block
+
+
+def _has_values(block: Block) -> bool:
+    return any(block.varies(each.term, block.keys) and not each.term.is_constant for each in block.factors)
+
+
+def _has_both_sides(block: Block) -> bool:
+    computed = [term for term in block.terms if not term.is_constant]
+    return all(any(block.varies(term, side) for term in computed) for side in (block.queries, block.keys))
+
+
+def _without(queries: View, term: Term) -> list[Axis]:
+    """The queries' axes along which `term` does not vary, or nothing if there is none."""
+    fewer = [Axis(own.size) if other.varies else own for own, other in aligned(queries, term.axes)]
+    return fewer if any(axis.varies for axis in fewer) else []
+
+
+def _with_queries(block: Block, f: Term) -> Block:
+    """Queries are what the map varies along and the values do not."""
+    columns = aligned(f.axes, block.keys)
+    queries = [Axis(own.size, ONE if own.varies and not key.varies else ZERO) for own, key in columns]
+    for factor in block.factors:
+        if block.varies(factor.term, block.keys):
+            if fewer := _without(queries, factor.term):
+                queries = fewer
+            else:
+                block = block.hindered("its affinity map is masked, or weighted pair by pair")
+    return replace(block, queries=queries)
+
+
+def _dot(block: Block, f: Term, node: ir.Node) -> Block | None:
+    inner = _plain_contraction(node)
+    if inner is None or len(inner.factors) != 2 or not _has_values(block):
+        return None
+    sides = [inner.summing(each) for each in inner.factors]
+    if not all(axis.stride or axis.size == ONE for side in sides for axis in side.channels):
+        return None
+    block = replace(_with_queries(block, f), terms=tuple(composed(f, side) for side in sides), is_dot=True)
+    return block if _has_both_sides(block) and not any(map(block.is_two_sided, block.terms)) else None
+
+
+def _plain_contraction(node: ir.Node) -> Contraction | None:
+    is_plain = node.op_type != "Gemm" or (
+        len(operands(node)) == 2 and node.attributes.get_float("alpha", 1.0) == 1
+    )
+    return contraction(node) if is_plain else None
+
+
+def _block_at(node: ir.Node, products: set[ir.Node]) -> Block | None:
+    whole = _plain_contraction(node)
+    if whole is None or any(each.is_constant for each in whole.factors):
+        return None
+    keys = [Axis(product(whole.kept)), Axis(product(whole.summed), ONE)]
+    factors = [replace(each, axes=merged(each.axes)) for each in whole.factors]
+    for f in factors:
+        others = tuple(Factor(each) for each in factors if each is not f)
+        if block := _Search(products).find(Block(node, keys, others), f):
+            return block
+    return None
+
+
+def reads_shape(node: ir.Node) -> bool:
+    return op_type(node) in ("Shape", "Size")
+
+
+def _is_used_elsewhere(block: Block, fusing: Sequence[Block]) -> bool:
+    inside = {node for each in fusing for node in (each.product, *(value.producer() for value in each.pairs))}
+    read = {term.source for each in fusing for term in (*each.terms, *(factor.term for factor in each.factors))}
+    return any(
+        value.is_graph_output()
+        or value in read
+        or any(node not in inside and not reads_shape(node) for node in value.consumers())
+        for value in block.pairs
     )
 
 
-def sizes(value: ir.Value | None) -> Sequence[Size]:
-    return () if value is None or value.shape is None else value.shape.dims
-
-
-def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    node = value.producer() if value is not None else None
-    return node if node is not None and _is(node, *op_types) else None
-
-
-def _is(node: ir.Node, *op_types: str) -> bool:
-    return node.domain == "" and node.op_type in op_types
-
-
-def pointwise_weights(conv: ir.Node) -> tuple[Array, Array] | None:
-    """Weights [out, in] and bias [out] in float64, if the Conv is a constant fp32 map of each position alone."""
-    operands = [ir.convenience.get_const_tensor(each) for each in conv.inputs[1:] if each is not None]
-    arrays = [tensor.numpy() for tensor in operands if tensor is not None]
-    if len(arrays) != len(operands) or arrays[0].dtype != np.float32:
-        return None
-    kernel, attributes = arrays[0], conv.attributes
-    if {*kernel.shape[2:], *attributes.get_ints("strides", []), attributes.get_int("group", 1)} != {1}:
-        return None
-    if any(attributes.get_ints("pads", [])):
-        return None
-    bias = arrays[1] if len(arrays) > 1 else np.zeros(len(kernel))
-    return kernel.reshape(kernel.shape[:2]).astype(np.float64), bias.astype(np.float64)
-
-
-def _before_repeats(value: ir.Value | None) -> ir.Value | None:
-    """Back through each Expand and Tile whose only effect is to repeat axes of length 1."""
-    while (node := made_by(value, "Expand", "Tile")) and len(sizes(node.inputs[0])) == len(sizes(value)):
-        pairs = zip(sizes(node.inputs[0]), sizes(value), strict=True)
-        if not all(before == 1 or same_sizes([before], [after]) for before, after in pairs):
-            break
-        value = node.inputs[0]
-    return value
-
-
-def candidates(graph: ir.Graph) -> Iterator[Candidate]:
-    """Each Conv on a Concat of repeated tensors. `parts` is empty where shapes do not show the two sides."""
-    for conv in list(graph):
-        concat = made_by(conv.inputs[0], "Concat") if _is(conv, "Conv") else None
-        if concat is None or sum(made_by(each, "Expand", "Tile") is not None for each in concat.inputs) < 2:
-            continue
-        yield Candidate(conv, _parts(concat))
-
-
-def _parts(concat: ir.Node) -> list[Part]:
-    pairs = sizes(concat.outputs[0])
-    if len(pairs) != 4 or concat.attributes.get_int("axis") not in (1, -3):
-        return []
-    batch, _, queries, keys = pairs
-    parts = []
-    for repeated in concat.inputs:
-        value = _before_repeats(repeated)
-        if value is None or len(sizes(repeated)) != 4 or not isinstance(channels := sizes(repeated)[1], int):
-            return []
-        is_query = same_sizes(sizes(value), [batch, channels, queries, 1])
-        if not is_query and not same_sizes(sizes(value), [batch, channels, 1, keys]):
-            return []
-        parts.append(Part(value, is_query))
-    return parts if {part.is_query for part in parts} == {True, False} else []
-
-
-def _only_reader(value: ir.Value | None) -> ir.Node:
-    assert value is not None
-    if len(value.uses()) != 1 or value.is_graph_output():
-        raise NotExactError("its affinity map is also used elsewhere")
-    return value.consumers()[0]
-
-
-def _scalar_beside(node: ir.Node, value: ir.Value) -> ir.Value | None:
-    """s, if the node is value / s, value · s or s · value."""
-    left, right = node.inputs
-    other = right if left is value else left if node.op_type == "Mul" else None
-    is_scalar = other is not None and other.shape is not None and all(size == 1 for size in other.shape)
-    return other if is_scalar else None
-
-
-def prove(candidate: Candidate) -> Block:
-    """The block, or `NotExactError` with the reason."""
-    conv, parts = candidate.conv, candidate.parts
-    if not parts:
-        raise NotExactError("the graph's shapes do not show queries repeated along keys and keys along queries")
-    batch, _, queries, keys = sizes(conv.inputs[0])
-    weights = pointwise_weights(conv)
-    if weights is None or len(weights[0]) != 1:
-        raise NotExactError("its projection is not a constant fp32 1x1 convolution to one channel")
-    _only_reader(conv.inputs[0])
-    relu = _only_reader(conv.outputs[0])
-    if not _is(relu, "Relu"):
-        raise NotExactError(f"{relu.op_type} follows its projection, not Relu")
-
-    # None of these reorders elements, so only the shape at the end matters.
-    f, scalings = relu.outputs[0], []
-    while not _is(node := _only_reader(f), "MatMul"):
-        if _is(node, "Div", "Mul") and (scalar := _scalar_beside(node, f)) is not None:
-            scalings.append((node.op_type, scalar))
-        elif not _is(node, "Reshape", "Squeeze", "Unsqueeze", "Identity"):
-            raise NotExactError(f"its affinity map goes through {node.op_type}")
-        f = node.outputs[0]
-    g = sizes(node.inputs[1])
-    if node.inputs[0] is not f or not same_sizes(sizes(f), [batch, queries, keys]):
-        raise NotExactError("its affinity map does not enter the product as batch x queries x keys")
-    if len(g) != 3 or not same_sizes(g[:2], [batch, keys]):
-        raise NotExactError("its values do not enter the product as batch x keys x channels")
-
-    ends = np.cumsum([size for part in parts if isinstance(size := sizes(part.value)[1], int)])
-    return Block(parts, np.split(weights[0][0], ends[:-1]), float(weights[1][0]), scalings, node, keys)
+def find_blocks(graph: ir.Graph) -> list[Block]:
+    """In the graph's order. One with an `obstacle` cannot be fused."""
+    blocks: list[Block] = []
+    for node in graph:
+        with suppress(NotExactError):
+            if block := _block_at(node, {each.product for each in blocks}):
+                sources = (*block.pairs, *(term.source for term in block.terms))
+                is_fp32 = all(value.dtype in (ir.DataType.FLOAT, None) for value in sources)
+                blocks.append(block if is_fp32 else block.hindered("it does not compute in float32"))
+    # Blocks can share a map, so one that stays can keep another.
+    while True:
+        fusing = [block for block in blocks if not block.obstacle]
+        kept = {block.product for block in fusing if _is_used_elsewhere(block, fusing)}
+        if not kept:
+            return blocks
+        reason = "its affinity map is also used elsewhere"
+        blocks = [block.hindered(reason) if block.product in kept else block for block in blocks]

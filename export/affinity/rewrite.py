@@ -1,102 +1,111 @@
-"""MatMul(Relu(Conv(Concat(θ, φ))) / divisor, g)  →  ConcatAffinity(w_θ·θ, w_φ·φ, g, divisor)
+"""Σⱼ ReLU(wᵀ[θᵢ, φⱼ])·gⱼ / divisor  →  ConcatAffinity(w_θ·θ, w_φ·φ, g, divisor)
+Σⱼ (θᵢ·φⱼ)·gⱼ / divisor          →  DotAffinity(θ, φ, g, divisor)
 
 Pooling, normalisation and the output projection stay as the graph has them.
 """
 
-import ast
-from collections.abc import Sequence
-from functools import reduce
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 from onnxscript import OpBuilder
 
-from ...engines.bundle import Case
-from ...engines.files import Array
-from ...engines.manifest import InputSpec, Site
-from ...plugins import CONCAT_AFFINITY
-from ..draft import Draft
-from ..graphs import TOPK_LIMIT, builder, call_fused, weight
-from .graph import concat_affinity
-from .match import (
-    Block,
-    NotExactError,
-    Size,
-    candidates,
-    made_by,
-    pointwise_weights,
-    prove,
-    same_sizes,
-    sizes,
-)
+from ...engines.manifest import Site
+from ...plugins import CONCAT_AFFINITY, DOT_AFFINITY
+from ..graphs import builder
+from .folding import folded
+from .fusion import Space, fused_product
+from .layout import Layout
+from .lookalikes import lookalikes
+from .match import Block, find_blocks, reads_shape
+from .sizes import NotExactError, Size, elements, shape_of
 
 
-def _scalar_per_position(op: OpBuilder, name: str, value: ir.Value, w: Array, bias: float) -> ir.Value:
-    """w·value + bias as [batch, positions], with a 1x1 convolution that made the value folded into w."""
-    source: ir.Value | None = value
-    while (node := made_by(source, "Reshape", "Unsqueeze")) and same_sizes(
-        sizes(node.inputs[0])[:2], sizes(value)[:2]
-    ):
-        source = node.inputs[0]
-    if (conv := made_by(source, "Conv")) and (weights := pointwise_weights(conv)):
-        source, w, bias = conv.inputs[0], w @ weights[0], bias + w @ weights[1]
-    projected = op.MatMul(weight(op, f"{name}.w", w[None]), op.Reshape(source, [0, 0, -1]))
-    result: ir.Value = op.Add(op.Squeeze(projected, [1]), weight(op, f"{name}.bias", bias))
-    return result
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one block."""
+
+    site: Site
+    pairs: Sequence[Size]  # the elements of each tensor of pairs in the original
+    keys: Size | None = None  # if it is fused
 
 
-def _replace(model: ir.Model, op: OpBuilder, block: Block, scope: str) -> None:
-    queries: list[ir.Value] = []
-    keys: list[ir.Value] = []
-    for index, (part, w) in enumerate(zip(block.parts, block.w, strict=True)):
-        term = _scalar_per_position(op, f"{scope}.part{index}", part.value, w, 0.0 if index else block.bias)
-        (queries if part.is_query else keys).append(term)
-    divisor = weight(op, f"{scope}.one", 1.0)
-    for op_type, scalar in block.scalings:
-        divisor = (op.Mul if op_type == "Div" else op.Div)(divisor, op.Squeeze(scalar))
+@dataclass
+class _Rewrite:
+    model: ir.Model
+    op: OpBuilder
+    leaving: set[ir.Value]
+    replacements: dict[ir.Value, ir.Value] = field(default_factory=dict)
 
-    g, old = block.product.inputs[1], block.product.outputs[0]
-    assert g is not None
-    y = call_fused(
-        model, op, CONCAT_AFFINITY, concat_affinity, reduce(op.Add, queries), reduce(op.Add, keys), g, divisor
-    )
-    y.shape, y.name, old.name = old.shape, old.name, f"{scope}.replaced"
-    old.replace_all_uses_with(y, replace_graph_outputs=True)
+    def fuse(self, block: Block, name: str) -> Size:
+        """Adds nodes but changes none, so a refusal halfway costs nothing. Gives the number of keys."""
+        skipped = set(block.pairs)
+        if not block.is_dot:
+            block = replace(block, terms=tuple(each for term in block.terms for each in folded(term, skipped)))
+        self.leaving |= skipped
+        space = Space.of(block)
+        y = fused_product(self.model, Layout(self.op, block.product, self.leaving), space, name)
+        # Asking for the shape of the pairs, as for the divisor, would keep them in the graph.
+        readers = [node for value in skipped for node in value.consumers() if reads_shape(node)]
+        self.replacements |= {node.outputs[0]: self._without_reading(node) for node in readers}
+        self.replacements[block.product.outputs[0]] = y
+        return space.length(space.keys)
 
+    def _without_reading(self, node: ir.Node) -> ir.Value:
+        assert node.inputs[0] is not None
+        layout, sizes = Layout(self.op, node, self.leaving), shape_of(node.inputs[0])
+        shape: ir.Value = layout.shape(sizes[node.attributes.get_int("start") : node.attributes.get_int("end")])
+        return shape if node.op_type == "Shape" else self.op.ReduceProd(shape, keepdims=0)
 
-def _where(conv: ir.Node) -> str:
-    """The PyTorch module, if the exporter noted it."""
-    scopes = ast.literal_eval(conv.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-    return str(scopes[-2] if len(scopes) > 1 and scopes[-2] else conv.name or conv.outputs[0].name)
-
-
-def _most_keys(keys: Size, model: ir.Model, specs: Sequence[InputSpec]) -> Size:
-    """At the top of the input ranges, if the graph says how it follows from them."""
-    if isinstance(keys, int):
-        return keys
-    largest = {
-        str(size): high
-        for value, spec in zip(model.graph.inputs, specs, strict=True)
-        for size, high in zip(sizes(value), spec.max, strict=True)
-    }
-    return keys.evaluate(largest)
-
-
-def fused_draft(model: ir.Model, specs: Sequence[InputSpec], cases: Sequence[Case]) -> Draft:
-    """Fuse every block of `model` that is proved exact, and list each with what became of it."""
-    op = builder(model)
-    sites, obstacle = [], None
-    for index, candidate in enumerate(candidates(model.graph)):
-        where = _where(candidate.conv)
-        try:
-            block = prove(candidate)
-        except NotExactError as reason:
-            sites.append(Site(CONCAT_AFFINITY.name, where, str(reason)))
-            continue
-        _replace(model, op, block, f"affinity{index}")
-        sites.append(Site(CONCAT_AFFINITY.name, where))
-        if isinstance(keys := _most_keys(block.keys, model, specs), int) and keys > TOPK_LIMIT:
-            obstacle = (
-                f"the block at {where} has up to {keys} keys, and TensorRT sorts at most {TOPK_LIMIT}; "
-                "build it with plugins, export it for a smaller input, or run it on ONNX Runtime"
+    def finish(self) -> None:
+        for old, new in self.replacements.items():
+            new.shape, new.type, new.name, old.name = (
+                old.shape,
+                old.type or new.type,
+                old.name,
+                f"{old.name}.replaced",
             )
-    return Draft("tensors", model, specs, cases, sites, tensorrt_obstacle=obstacle)
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+        self.model.graph.sort()
+        for tidy in (passes.RemoveUnusedNodesPass, passes.RemoveUnusedFunctionsPass):
+            tidy()(self.model)
+
+
+def _where(node: ir.Node) -> str:
+    """The PyTorch module, if the exporter noted it."""
+    scopes = re.findall("'([^']*)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
+    return str(scopes[-2] if len(scopes) > 1 and scopes[-2] else node.name or node.outputs[0].name)
+
+
+def _known_elements(values: Iterable[ir.Value]) -> list[Size]:
+    sizes = []
+    for value in values:
+        with suppress(NotExactError):
+            sizes.append(elements(value))
+    return sizes
+
+
+def fuse_blocks(model: ir.Model) -> list[Outcome]:
+    """Fuse every block that is proved exact, in place."""
+    blocks = find_blocks(model.graph)
+    explained = {value for block in blocks for value in block.pairs}
+    places = {node: index for index, node in enumerate(model.graph)}
+    outcomes = {
+        node: Outcome(Site(CONCAT_AFFINITY.name, _where(node), reason), _known_elements(node.outputs))
+        for node, reason in lookalikes(model.graph, explained)
+    }
+    rewrite = _Rewrite(model, builder(model), explained)
+    for index, block in enumerate(blocks):
+        reason, keys = block.obstacle, None
+        if reason is None:
+            try:
+                keys = rewrite.fuse(block, f"affinity{index}")
+            except NotExactError as refusal:
+                reason = str(refusal)
+        site = Site((DOT_AFFINITY if block.is_dot else CONCAT_AFFINITY).name, _where(block.product), reason)
+        outcomes[block.product] = Outcome(site, _known_elements(block.pairs), keys)
+    rewrite.finish()
+    return [outcomes[node] for node in sorted(outcomes, key=places.__getitem__)]

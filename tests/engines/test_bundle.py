@@ -9,13 +9,14 @@ from trifuse.engines.files import read_npz, replacing, write_npz
 from trifuse.tools import check, inspect
 
 
-@pytest.mark.parametrize("kind", ["tensors", "encoder", "detector"])
-def test_a_bundle_of_format_1_opens_whole(kind):
-    """These were written once by format 1. A later format migrates them; they are never made again."""
-    bundle = ROOT / "tests" / "engines" / "format-1" / kind
+@pytest.mark.parametrize("name", ["format-1/tensors", "format-1/encoder", "format-1/detector", "format-2/tensors"])
+def test_a_bundle_of_each_format_opens_whole(name):
+    """These were written once, by their format. They are never made again."""
+    bundle = ROOT / "tests" / "engines" / name
     assert check(bundle).passed
-    assert load(bundle).manifest.kind == kind
+    assert load(bundle).manifest.kind == bundle.name
     stored = json.loads((bundle / "manifest.json").read_text())
+    del stored["format_version"]
     assert stored.items() <= json.loads(json.dumps(inspect(bundle))).items()
 
 
@@ -32,7 +33,7 @@ def test_a_damaged_file_is_named(copy_of, name, damage):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format 2 is newer"),
+        ({"format_version": 3}, "format 3 is newer"),
         ({"format": "other"}, "not a trifuse manifest"),
         ({"kind": "sound"}, "unknown kind"),
         ({"inputs": 3}, "cannot be read"),

@@ -5,6 +5,7 @@ import torch
 from mmcv.cnn import NonLocal1d, NonLocal2d, NonLocal3d
 from torch import nn
 
+from spellings import write_onnx
 from support import data, relative_l2
 from trifuse.engines import InputError, build, load
 from trifuse.export import export
@@ -105,73 +106,148 @@ def test_dynamic_shapes_divide_by_the_keys_of_each_input(tmp_path):
 def test_blocks_in_a_row_are_all_fused_and_named(tmp_path):
     network = with_seeded_weights(nn.Sequential(NonLocalBlock(6), NonLocalBlock(6), nn.ReLU(), NonLocalBlock(6)))
     sites = export(network, tmp_path / "b", inputs={"x": "1x6x5x5"}).manifest.sites
-    assert [(site.where, site.reason) for site in sites] == [("0.w", None), ("1.w", None), ("3.w", None)]
+    assert [(site.where, site.reason) for site in sites] == [("0", None), ("1", None), ("3", None)]
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("opset", [13, 20])
-@pytest.mark.parametrize(
-    "make", [lambda: NonLocal2d(6, mode="concatenation"), lambda: NonLocalBlock(6)], ids=["mmcv", "ours"]
-)
-def test_a_file_from_the_torchscript_exporter(tmp_path, make, opset):
-    block, x = with_seeded_weights(make()), noise(2, 6, 5, 7)
-    names = {"input_names": ["x"], "output_names": ["output"], "dynamic_axes": {"x": {0: "batch"}}}
-    torch.onnx.export(block, (x,), tmp_path / "m.onnx", dynamo=False, opset_version=opset, **names)
+@pytest.mark.parametrize("mode", ["dot_product", "embedded_gaussian", "gaussian"])
+def test_the_other_modes_equal_mmcvs_and_export(tmp_path, mode):
+    theirs = with_seeded_weights(
+        NonLocal2d(6, mode=mode, sub_sample=True, use_scale=False, norm_cfg={"type": "BN"})
+    )
+    names = {
+        "g.0.conv": "g",
+        "phi.0.conv": "phi",
+        "theta.conv": "theta",
+        "conv_out.conv": "w_z",
+        "conv_out.bn": "norm",
+    }
+    state = {
+        f"{names[key.rpartition('.')[0]]}.{key.rpartition('.')[2]}": each
+        for key, each in theirs.state_dict().items()
+    }
+    block, x = NonLocalBlock(6, sub_sample=True, mode=mode), noise(2, 6, 9, 8)
+    block.load_state_dict(state | {"w_z.bias": torch.zeros(6)})
+    (site,) = export(block, tmp_path / "b", example_inputs=(x,)).manifest.sites
+    assert (site.op, site.reason) == (
+        "DotAffinity",
+        None if mode == "dot_product" else "its affinity map goes through Softmax",
+    )
+    assert contribution_error(tmp_path / "b", theirs, x) < 1e-5
+
+
+def test_lengths_are_followed_through_strides_and_pools_in_a_torchscript_file(tmp_path):
+    def block(mode="concatenation"):
+        return NonLocal2d(4, mode=mode, sub_sample=True)
+
+    layers = [nn.Conv2d(3, 4, 7, 2, 3), nn.MaxPool2d(3, 2, 1), block(), nn.MaxPool2d(2, ceil_mode=True)]
+    layers += [NonLocalBlock(4), block("dot_product"), nn.Upsample(scale_factor=2), block()]
+    network, x = with_seeded_weights(nn.Sequential(*layers)), noise(2, 3, 45, 52)
+    path = write_onnx(network, noise(1, 3, 32, 32), tmp_path / "m.onnx", dynamo=False, dynamic_axes=(0, 2, 3))
     with pytest.raises(InputError, match="no fixed shape"):
-        export(tmp_path / "m.onnx", tmp_path / "b")
-    assert reasons(export(tmp_path / "m.onnx", tmp_path / "b", inputs={"x": "2x6x5x7"})) == [None]
-    assert contribution_error(tmp_path / "b", block, x) < 1e-5
+        export(path, tmp_path / "b")
+    assert reasons(export(path, tmp_path / "b", dynamic={"x": "1x3x24x24:1x3x32x32:2x3x60x60"})) == [None] * 4
+    assert relative_l2(load(tmp_path / "b").run({"x": x.numpy()})["output"], network(x).detach().numpy()) < 1e-5
 
 
 class Variant(nn.Module):
-    def __init__(self, activation=torch.relu, after=lambda f: f / 9, keys_first=False, kernel=1, give_map=False):
+    def __init__(self, activation=torch.relu, after=lambda f: f / 9, w=None, before=lambda z: z, finish=None):
         super().__init__()
         self.theta, self.phi, self.g = (nn.Conv1d(4, width, 1) for width in (3, 2, 4))
-        self.w = nn.Conv2d(5, 1, kernel, padding="same")
-        self.activation, self.after, self.keys_first, self.give_map = activation, after, keys_first, give_map
+        self.w = w or nn.Conv2d(5, 1, 1)
+        self.before, self.activation, self.after = before, activation, after
+        self.finish = finish or (lambda f, g: f @ g)
 
     def forward(self, x):
         parts = [self.theta(x)[..., None].repeat(1, 1, 1, 9), self.phi(x)[:, :, None].repeat(1, 1, 9, 1)]
-        f = self.after(self.activation(self.w(torch.cat(parts[::-1] if self.keys_first else parts, 1))).squeeze(1))
-        y = f @ self.g(x).transpose(1, 2)
-        return (y, f) if self.give_map else y
+        f = self.after(self.activation(self.before(self.w(torch.cat(parts, 1)))))
+        return self.finish(f, self.g(x).transpose(1, 2)[:, None])
 
 
-@pytest.mark.parametrize(
-    ("variant", "reason"),
-    [
-        ({"keys_first": True}, None),
-        ({"after": lambda f: -0.5 * f}, None),
-        ({"after": lambda f: f}, None),
-        ({"activation": nn.LeakyReLU(0.2)}, "LeakyRelu follows its projection, not Relu"),
-        ({"after": lambda f: f.softmax(-1)}, "its affinity map goes through Softmax"),
-        ({"after": lambda f: f.transpose(1, 2)}, "its affinity map goes through Transpose"),
-        ({"after": lambda f: f * torch.arange(9.0)}, "its affinity map goes through Mul"),
-        ({"kernel": 3}, "its projection is not a constant fp32 1x1 convolution to one channel"),
-        ({"give_map": True}, "its affinity map is also used elsewhere"),
-    ],
-    ids=[
-        "keys-first",
-        "scaled",
-        "undivided",
-        "leaky",
-        "softmax",
-        "transposed",
-        "masked",
-        "3x3",
-        "map-returned",
-    ],
-)
-def test_a_variant_is_fused_or_left_with_its_reason(tmp_path, variant, reason):
+PAIRS = torch.arange(81.0).reshape(9, 9).sin()
+THROUGH, ELSEWHERE = "its affinity map goes through ", "its affinity map is also used elsewhere"
+MASKED = "its affinity map is masked, or weighted pair by pair"
+VARIANTS = {
+    "scaled": ({"after": lambda f: -0.5 * f}, [None]),
+    "negated-before-relu": ({"before": lambda z: -2 * z + 0.3}, [None]),
+    "transposed": ({"after": lambda f: f.transpose(2, 3)}, [None]),
+    "weighted-by-key": ({"after": lambda f: f * PAIRS[0]}, [None]),
+    "divided-by-query": ({"after": lambda f: f / (2 + PAIRS[:, :1])}, [None]),
+    "biased-by-key": ({"before": lambda z: z + PAIRS[0]}, [None]),
+    "three-heads": ({"w": nn.Conv2d(5, 3, 1)}, [None]),
+    "two-linear-layers": ({"w": nn.Sequential(nn.Conv2d(5, 6, 1), nn.Conv2d(6, 2, 1, groups=2))}, [None]),
+    "one-map-two-values": ({"finish": lambda f, g: f @ g + f @ g.tanh()}, [None, None]),
+    "leaky": ({"activation": nn.LeakyReLU(0.2)}, [THROUGH + "LeakyRelu"]),
+    "relu6": ({"activation": nn.ReLU6()}, [THROUGH + "Clip"]),
+    "squared": ({"after": lambda f: f * f}, [MASKED]),
+    "shifted": ({"after": lambda f: f + 1}, [THROUGH + "Add"]),
+    "softmax": ({"after": lambda f: f.softmax(-1)}, [THROUGH + "Softmax"]),
+    "no-relu": ({"activation": lambda z: z}, ["its affinity has no ReLU"]),
+    "masked": ({"after": lambda f: f * PAIRS}, [MASKED]),
+    "pair-bias": ({"before": lambda z: z + PAIRS}, ["a value for each pair is added to its affinity"]),
+    "3x3": (
+        {"w": nn.Conv2d(5, 1, 3, padding=1)},
+        ["its projection is a convolution that is wider than 1x1, strided or padded"],
+    ),
+    "hidden-layer": (
+        {"w": nn.Sequential(nn.Conv2d(5, 6, 1), nn.ReLU(), nn.Conv2d(6, 1, 1))},
+        ["what follows its ReLU is not a sum of values over the keys"],
+    ),
+    "row-normalised": ({"after": lambda f: f / (1 + f.sum(3, keepdim=True))}, [ELSEWHERE]),
+    "map-returned": ({"finish": lambda f, g: (f @ g, f)}, [ELSEWHERE]),
+    "one-of-two-values-masked": (
+        {"finish": lambda f, g: f @ g + (f * PAIRS) @ g},
+        [ELSEWHERE, MASKED],
+    ),
+}
+
+
+@pytest.mark.parametrize(("variant", "expected"), VARIANTS.values(), ids=VARIANTS)
+def test_a_variant_is_fused_or_left_with_its_reason(tmp_path, variant, expected):
     module, x = with_seeded_weights(Variant(**variant)), noise(2, 4, 9)
-    assert reasons(export(module, tmp_path / "b", example_inputs=(x,))) == [reason]
-    expected = module(x)[0] if module.give_map else module(x)
-    actual = next(iter(load(tmp_path / "b").run({"x": x.numpy()}).values()))
-    assert relative_l2(actual, expected.detach().numpy()) < 1e-5
+    assert reasons(export(write_onnx(module, x, tmp_path / "m.onnx", dynamo=False), tmp_path / "b")) == expected
+    results = module(x)
+    outputs = load(tmp_path / "b").run({"x": x.numpy()}).values()
+    for actual, wanted in zip(outputs, results if isinstance(results, tuple) else [results], strict=True):
+        assert relative_l2(actual, wanted.detach().numpy()) < 1e-5
 
 
-def test_more_keys_than_tensorrt_sorts_run_here_and_are_refused_by_build(tmp_path):
-    block = with_seeded_weights(NonLocalBlock(2, dimensions=1))
-    export(block, tmp_path / "b", dynamic={"x": "1x2x8:1x2x100:1x2x3841"})
-    with pytest.raises(InputError, match="up to 3841 keys"):
-        build(tmp_path / "b")
+class NoBlock(nn.Module):
+    """Outer sums, repeats and products that have nothing to do with an affinity."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix, self.mlp = nn.Conv2d(8, 4, 1), nn.Sequential(nn.Linear(5, 7), nn.ReLU(), nn.Linear(7, 5))
+
+    def forward(self, x):
+        gated = x * (x.mean(2, keepdim=True) + x.mean(3, keepdim=True)).relu()
+        context = self.mix(torch.cat([gated, x.mean((2, 3), keepdim=True).expand_as(x)], 1)).relu()
+        return (self.mlp(context).relu() @ x.transpose(2, 3)).mean(1)
+
+
+def test_ordinary_layers_are_not_listed(tmp_path):
+    assert reasons(export(with_seeded_weights(NoBlock()), tmp_path / "b", inputs={"x": "2x4x6x5"})) == []
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
+def test_an_input_that_is_not_finite_is_refused_with_its_place(bundles, poison):
+    model, x = load(bundles / "tensors"), np.full((2, 8, 6, 6), 1e30, np.float32)
+    assert model.run({"x": x})["output"].shape == x.shape
+    x[1, 3, 0, 5] = poison
+    with pytest.raises(InputError, match=rf"expected finite numbers, got {poison} at \[1, 3, 0, 5\]"):
+        model.run({"x": x})
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = NonLocalBlock(4, dimensions=1)
+
+    def forward(self, x, mask):
+        return self.block(x) * mask.exp()
+
+
+def test_an_input_whose_example_has_infinities_may_have_them(tmp_path):
+    x, mask = noise(1, 4, 3), torch.tensor([0, -torch.inf, 0])
+    exported = export(with_seeded_weights(Masked()), tmp_path / "b", example_inputs=(x, mask))
+    assert exported.manifest.finite_inputs == ("x",)
+    assert not load(exported.path).run({"x": x.numpy(), "mask": mask.numpy()})["output"][..., 1].any()

@@ -8,7 +8,7 @@ from torch import nn
 from support import ROOT, trifuse
 from trifuse.engines import InputError, ParityError, load
 from trifuse.export import export
-from trifuse.export.affinity import NonLocalBlock, rewrite
+from trifuse.export.affinity import NonLocalBlock, fusion
 from trifuse.tools import check
 from trifuse.tools.samples import with_seeded_weights
 
@@ -47,8 +47,8 @@ def test_shapes_given_in_another_order_keep_their_arguments(tmp_path):
 
 def test_a_wrong_graph_leaves_the_old_bundle_and_nothing_else(copy_of, tmp_path, monkeypatch):
     bundle = copy_of("encoder")
-    right = rewrite.concat_affinity
-    monkeypatch.setattr(rewrite, "concat_affinity", lambda op, a, b, g, d: right(op, a, op.Neg(b), g, d))
+    right = fusion.concat_affinity
+    monkeypatch.setattr(fusion, "concat_affinity", lambda op, a, b, g, d: right(op, a, op.Neg(b), g, d))
     with pytest.raises(ParityError, match="no bundle was written"):
         export(with_seeded_weights(NonLocalBlock(4)), bundle, inputs={"x": "1x4x5x5"})
     assert list(tmp_path.iterdir()) == [bundle]
@@ -70,7 +70,7 @@ def test_a_branch_frozen_by_tracing_does_not_pass(tmp_path):
     [
         ({}, "needs its input shapes"),
         ({"inputs": {"x": "1x3x"}}, "expected a shape such as"),
-        ({"inputs": {"x": "1x5"}}, "the model itself fails on the usual input, x=1x5"),
+        ({"inputs": {"x": "1x5"}}, "Linear on x=1x5: torch.onnx cannot export it .*same reduction dim"),
         ({"inputs": {"x": "99999999x4"}}, "past the limit"),
         ({"dynamic": {"x": "4x4:2x4:8x4"}}, "expected rising shapes"),
         (
@@ -79,7 +79,7 @@ def test_a_branch_frozen_by_tracing_does_not_pass(tmp_path):
         ),
         ({"example_inputs": (torch.ones(1, 4).double(),)}, "is float64"),
         ({"example_inputs": (torch.full((1, 4), torch.nan),)}, "the model itself gives NaN"),
-        ({"inputs": {"x": "1x4"}, "precision": "fp16"}, "'fp16' is not supported"),
+        ({"inputs": {"x": "1x4"}, "precision": "int8"}, "'int8' is not supported"),
         ({"inputs": {"x": "1x4"}, "names": "a.names"}, "--names does not apply"),
     ],
 )
@@ -124,20 +124,3 @@ def test_a_factory_in_the_current_folder_with_a_training_checkpoint(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     assert check(tmp_path / "b").passed
     np.testing.assert_allclose(load(tmp_path / "b").run({"x": x.numpy()})["output"], block(x).detach(), atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("saved", "message"),
-    [
-        ({"weight": torch.ones(1)}, "lacks theta.weight, .* has the unknown weight"),
-        (NonLocalBlock(6).state_dict(), "size mismatch for theta.weight"),
-        (NonLocalBlock(4), "a pickle is never executed"),
-    ],
-    ids=["keys", "shapes", "whole-module"],
-)
-def test_weights_that_do_not_fit_the_factory(tmp_path, monkeypatch, saved, message):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "nets.py").write_text(FACTORY)
-    torch.save(saved, "w.pth")
-    with pytest.raises(InputError, match=message):
-        export("nets:make", "b", weights="w.pth", inputs={"x": "1x4x5x5"})

@@ -1,0 +1,105 @@
+"""fp16 for a user's own network. Inputs and outputs stay fp32, and so does whatever fp16 cannot hold."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+
+import numpy as np
+import onnx_ir as ir
+
+from ..engines.files import Arrays
+from ..engines.runtime import OnnxRuntime
+from ..plugins import DOMAIN
+from .graphs import FLOAT, STAYS_FP32, serialised
+
+HALF = ir.DataType.FLOAT16
+
+_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
+# These are not worth a cast, so they take the type of their data. Sums over many elements are not among them.
+_FOLLOWERS = {
+    "Add", "Clip", "Concat", "Expand", "Flatten", "Gather", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu",
+    "MaxPool", "Mul", "Pad", "PRelu", "Relu", "Reshape", "Sigmoid", "Slice", "Split", "Squeeze", "Sub", "Tanh",
+    "Tile", "Transpose", "Unsqueeze",
+}  # fmt: skip
+# The peak of a tensor: clear of fp16's subnormal numbers, and with room for inputs 16 times as large.
+_FAINTEST, _LOUDEST = 2.0**-12, 2.0**12
+_VALUES = 2  # the place of g among a fused affinity's inputs
+
+
+def _floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:
+    return [value for value in values if value is not None and value.dtype == FLOAT]
+
+
+def _data(node: ir.Node) -> list[ir.Value]:
+    """The inputs that would be fp16."""
+    return _floats(node.inputs[_VALUES : _VALUES + 1] if node.domain == DOMAIN else node.inputs)
+
+
+def _is_candidate(node: ir.Node) -> bool:
+    is_listed = node.domain == DOMAIN or (node.domain == "" and node.op_type in _PRODUCTS | _FOLLOWERS)
+    is_typed = all(value is None or value.dtype is not None for value in (*node.inputs, *node.outputs))
+    return is_listed and is_typed and bool(_data(node)) and not node.meta.get(STAYS_FP32)
+
+
+def _too_wide(model: ir.Model, values: Sequence[ir.Value], feeds: Iterable[Arrays]) -> set[ir.Value]:
+    """Those whose peak is out of range on some feed, in fp32."""
+    probe = model.clone()
+    named = ir.convenience.create_value_mapping(probe.graph)
+    probe.graph.outputs.clear()
+    for value in values:
+        magnitude = ir.node("Abs", [named[str(value.name)]])
+        peak = ir.node(
+            "ReduceMax", magnitude.outputs, {"keepdims": 0}, outputs=[ir.val(f"{value.name}.peak", FLOAT, ())]
+        )
+        probe.graph.insert_after(magnitude.inputs[0].producer() or probe.graph[0], [magnitude, peak])  # type: ignore[union-attr]
+        probe.graph.outputs.extend(peak.outputs)
+    with closing(OnnxRuntime(serialised(probe))) as runtime:
+        peaks = np.array([list(runtime.run(feed).values()) for feed in feeds])
+    fits = ((peaks == 0) | ((peaks >= _FAINTEST) & (peaks <= _LOUDEST))).all(axis=0)
+    return {value for value, fit in zip(values, fits, strict=True) if not fit}
+
+
+def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
+    result = ir.val(f"{value.name}.{dtype.short_name()}", dtype, value.shape)
+    return ir.node("Cast", [value], {"to": dtype}, outputs=[result])
+
+
+def _halved(value: ir.Value, reader: ir.Node, graph: ir.Graph) -> ir.Value:
+    if (tensor := ir.convenience.get_const_tensor(value)) is None:
+        graph.insert_before(reader, cast := _cast(value, HALF))
+        return cast.outputs[0]
+    name = f"{value.name}.f16"
+    half = ir.val(name, HALF, value.shape, const_value=ir.tensor(tensor.numpy().astype(np.float16), name=name))
+    graph.register_initializer(half)
+    return half
+
+
+def to_half(model: ir.Model, feeds: Sequence[Arrays]) -> None:
+    """In place. `feeds` show how large each tensor gets."""
+    graph = model.graph
+    serialised(model)  # for its unique names
+    candidates = dict.fromkeys(filter(_is_candidate, graph))
+    touched = list(dict.fromkeys(value for node in candidates for value in (*_data(node), *_floats(node.outputs))))
+    too_wide = _too_wide(model, touched, feeds) if touched else set()
+    halves: dict[ir.Value, ir.Value] = {}
+    widened: set[ir.Value] = set()  # the fp32 copies of results in fp16
+    for node in list(graph):
+        if node.op_type == "Shape" and node.inputs[0] in widened:
+            node.replace_input_with(0, halves[node.inputs[0]])
+        if node not in candidates or too_wide & {*_data(node), *node.outputs}:
+            continue
+        computed = [value for value in _data(node) if ir.convenience.get_const_tensor(value) is None]
+        if node.op_type not in _PRODUCTS and not (computed and widened.issuperset(computed)):
+            continue
+        for index, value in enumerate(node.inputs):
+            if value in _data(node) and (node.domain != DOMAIN or index == _VALUES):
+                halves[value] = halves.get(value) or _halved(value, node, graph)
+                node.replace_input_with(index, halves[value])
+        for half in _floats(node.outputs):
+            cast = _cast(half, FLOAT)
+            whole = cast.outputs[0]
+            half.replace_all_uses_with(whole, replace_graph_outputs=True)
+            cast.replace_input_with(0, half)
+            graph.insert_after(node, cast)
+            whole.name, half.name, half.type = half.name, f"{half.name}.f16", ir.TensorType(HALF)
+            halves[whole] = half
+            widened.add(whole)
