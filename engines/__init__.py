@@ -2,8 +2,9 @@
 
 from .builder import build
 from .detector import Detections, Detector
+from .embeddings import Embeddings, State
 from .emission import emit
-from .encoder import Embeddings, Encoder
+from .encoder import Encoder
 from .errors import BackendUnavailableError, InputError, ParityError, TrifuseError
 from .loader import load
 from .model import Model
@@ -17,6 +18,7 @@ __all__ = [
     "InputError",
     "Model",
     "ParityError",
+    "State",
     "TrifuseError",
     "build",
     "emit",

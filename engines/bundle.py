@@ -3,8 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,6 +15,7 @@ MANIFEST = "manifest.json"
 MODEL = "model.onnx"
 REFERENCE = "reference.npz"
 ENGINES = "engines"
+REAL_CASE = "real sequences"
 
 PathLike = str | os.PathLike[str]
 
@@ -85,19 +85,18 @@ def _made_by_build(entry: Path) -> bool:
     return entry.suffix == ".partial" or all(entry.with_suffix(end).is_file() for end in (".plan", ".json"))
 
 
-@contextmanager
-def staging(path: Path, manifest: Manifest, model: bytes, cases: Sequence[Case]) -> Iterator[Bundle]:
-    """A complete bundle beside `path`, which takes its place only if the block does not raise."""
+def write_bundle(path: Path, manifest: Manifest, model: bytes, cases: Sequence[Case]) -> Bundle:
+    """Written beside `path`, whose place it takes only once it is complete."""
     target = path.resolve()
     scratch = scratch_beside(target)
     try:
         with writing(path):
             scratch.mkdir(parents=True)
             _write_files(scratch, manifest, model, cases)
-        yield Bundle.open(scratch)
         require_replaceable(path)
         with writing(path):
             _swap_in(scratch, target)
+        return Bundle.open(path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

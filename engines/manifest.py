@@ -67,6 +67,10 @@ class Vocabulary:
     start: int
     size: int
     terminator: str  # may end a sequence, and is not fed
+    stop: int | None = None  # the token after the last, which a head scores
+    feeds_stop: bool = False  # whether the model also reads it, as it does `start`
+    first_class: int = 0  # the token that a head's first class stands for
+    text: Literal["openai", "nvidia"] | None = None  # whose way of cleaning text, if the letters are its bytes
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,7 @@ class Manifest:
     precision: str = "fp32"
     finite_inputs: tuple[str, ...] = ()  # those in which a NaN or an infinity is refused
     tensorrt_obstacle: str | None = None  # in format 1: why the portable graph cannot be built
+    errors: dict[str, dict[str, float]] = field(default_factory=dict)  # as export measured, by case and output
     files: dict[str, str] = field(default_factory=dict)
 
     def input(self, name: str) -> InputSpec:

@@ -12,6 +12,8 @@ WRONG = math.inf
 
 TENSOR_TOLERANCE = 1e-4
 HALF_TOLERANCE = 1e-2
+# For h_avg, and for the outputs of single steps, in which errors do not average out.
+ENCODER_TOLERANCES = {"fp32": (1e-4, 1e-4), "fp16": (5e-3, 5e-2), "int8": (5e-2, 0.5)}
 DETECTION_TOLERANCES = {"boxes": 1e-4, "scores": 1e-3}
 # A runtime's sigmoid is good to about 1e-7 absolute, so fainter scores are compared as if this large.
 SCORE_FLOOR = 1e-3

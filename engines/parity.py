@@ -1,6 +1,6 @@
 """A backend's results on a bundle's stored cases, held to the reference's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from .bundle import Bundle, Case
@@ -75,8 +75,14 @@ def _errors(manifest: Manifest, case: Case, actual: Arrays) -> dict[str, float]:
 
 def measure(bundle: Bundle, runtime: Runtime, starting: Callable[[str], object] | None = None) -> BackendResult:
     """`starting` hears the name of each case before it runs."""
-    manifest, measurements = bundle.manifest, []
-    for case in bundle.cases():
+    return measure_cases(bundle.manifest, bundle.cases(), runtime, starting)
+
+
+def measure_cases(
+    manifest: Manifest, cases: Iterable[Case], runtime: Runtime, starting: Callable[[str], object] | None = None
+) -> BackendResult:
+    measurements = []
+    for case in cases:
         if starting:
             starting(case.name)
         errors = _errors(manifest, case, runtime.run(conform(manifest, case.inputs)))

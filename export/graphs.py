@@ -1,5 +1,6 @@
 """What the three methods share in building ONNX graphs."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ _PROTOBUF_LIMIT = 2**31 - 2**24
 STAYS_FP32 = "stays_fp32"
 
 FLOAT, INT32, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL
+HALF = ir.DataType.FLOAT16
 
 Body = Callable[..., Any]
 
@@ -121,6 +123,12 @@ def choose(op: OpBuilder, condition: ir.Value, **branches: Callable[[OpBuilder],
     first, second = (subgraph(op, name, body, [], 1) for name, body in branches.items())
     result: ir.Value = op.If(condition, then_branch=first, else_branch=second)
     return result
+
+
+def module_of(node: ir.Node) -> str:
+    """The PyTorch module that made the node if the exporter noted it, and else the node's name."""
+    scopes = re.findall("'([^']*)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
+    return str(scopes[-2] if len(scopes) > 1 and scopes[-2] else node.name or node.outputs[0].name)
 
 
 def size(op: OpBuilder, value: ir.Value, axis: int) -> ir.Value:

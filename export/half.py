@@ -8,10 +8,8 @@ import onnx_ir as ir
 
 from ..engines.files import Arrays
 from ..engines.runtime import OnnxRuntime
-from ..plugins import DOMAIN
-from .graphs import FLOAT, STAYS_FP32, serialised
-
-HALF = ir.DataType.FLOAT16
+from ..plugins import DOMAIN, MLSTM
+from .graphs import FLOAT, HALF, STAYS_FP32, serialised
 
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 # These are not worth a cast, so they take the type of their data. Sums over many elements are not among them.
@@ -22,16 +20,25 @@ _FOLLOWERS = {
 }  # fmt: skip
 # The peak of a tensor: clear of fp16's subnormal numbers, and with room for inputs 16 times as large.
 _FAINTEST, _LOUDEST = 2.0**-12, 2.0**12
-_VALUES = 2  # the place of g among a fused affinity's inputs
+# The operands that fused ops take in fp16, by place: an affinity's g, and an mLSTM's weights.
+_VALUES, _WEIGHTS = (2,), (4, 5)
 
 
 def _floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:
     return [value for value in values if value is not None and value.dtype == FLOAT]
 
 
+def _is_mlstm(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) == (DOMAIN, MLSTM.name)
+
+
+def _places(node: ir.Node) -> Sequence[int]:
+    return _WEIGHTS if _is_mlstm(node) else _VALUES if node.domain == DOMAIN else range(len(node.inputs))
+
+
 def _data(node: ir.Node) -> list[ir.Value]:
     """The inputs that would be fp16."""
-    return _floats(node.inputs[_VALUES : _VALUES + 1] if node.domain == DOMAIN else node.inputs)
+    return _floats(node.inputs[place] for place in _places(node))
 
 
 def _is_candidate(node: ir.Node) -> bool:
@@ -88,13 +95,13 @@ def to_half(model: ir.Model, feeds: Sequence[Arrays]) -> None:
         if node not in candidates or too_wide & {*_data(node), *node.outputs}:
             continue
         computed = [value for value in _data(node) if ir.convenience.get_const_tensor(value) is None]
-        if node.op_type not in _PRODUCTS and not (computed and widened.issuperset(computed)):
+        if not (node.op_type in _PRODUCTS or _is_mlstm(node) or (computed and widened.issuperset(computed))):
             continue
-        for index, value in enumerate(node.inputs):
-            if value in _data(node) and (node.domain != DOMAIN or index == _VALUES):
+        for index in _places(node):
+            for value in _floats([node.inputs[index]]):
                 halves[value] = halves.get(value) or _halved(value, node, graph)
                 node.replace_input_with(index, halves[value])
-        for half in _floats(node.outputs):
+        for half in [] if _is_mlstm(node) else _floats(node.outputs):
             cast = _cast(half, FLOAT)
             whole = cast.outputs[0]
             half.replace_all_uses_with(whole, replace_graph_outputs=True)

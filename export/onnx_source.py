@@ -1,5 +1,6 @@
 """A user's `.onnx` file, with its non-local blocks fused. The untouched graph is the reference."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -9,8 +10,10 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ..engines.errors import InputError, concerning, reading
+from ..engines.manifest import InputSpec
 from ..engines.runtime import OnnxRuntime
 from ..plugins import DOMAIN
+from .affinity.match import find_blocks
 from .draft import Draft
 from .graphs import IR_VERSION, OPSET, require_fitting_weights
 from .options import OF_NETWORKS, Options
@@ -37,6 +40,17 @@ def _read(path: Path) -> ir.Model:
     return model
 
 
+def _with_shapes(model: ir.Model, specs: Sequence[InputSpec]) -> ir.Model:
+    """Inputs often name their batches differently. They are taken for one only if a block needs that."""
+    batches = [(spec.min[0], spec.max[0]) for spec in specs if 0 in spec.dynamic_axes]
+    readings = [model, model.clone()] if len(set(batches)) < len(batches) else [model]
+    for each, one_batch in zip(readings, (False, True), strict=False):
+        infer_shapes(each, specs, one_batch)
+    if len(readings) == 1:
+        return model
+    return max(readings, key=lambda each: sum(not block.obstacle for block in find_blocks(each.clone().graph)))
+
+
 def convert_onnx(path: Path, options: Options) -> Draft:
     options.allow_only(*OF_NETWORKS, source="an ONNX file")
     model = _read(path)
@@ -44,5 +58,5 @@ def convert_onnx(path: Path, options: Options) -> Draft:
         require_fitting_weights(model)
         specs, examples = graph_inputs(model, options)
         with closing(OnnxRuntime(str(path), optimise=False)) as untouched:
-            infer_shapes(model, specs)
+            model = _with_shapes(model, specs)
             return tensors_draft(model, specs, examples, untouched.run, options.half)

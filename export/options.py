@@ -18,14 +18,8 @@ ShapeLike = str | Sequence[int]
 RangeLike = str | Sequence[ShapeLike]
 
 # What a user's own network takes, in whatever form it comes.
-OF_NETWORKS = ("example_inputs", "inputs", "dynamic", "half")
-_FLAGS = {
-    "weights": "--weights",
-    "names": "--names",
-    "inputs": "--input",
-    "dynamic": "--dynamic",
-    "half": "--precision fp16",
-}
+OF_NETWORKS = ("example_inputs", "inputs", "dynamic", "precision")
+_FLAGS = {"inputs": "--input", "example_inputs": "example_inputs"}
 
 
 def _shape(name: str, shape: ShapeLike) -> Shape:
@@ -58,34 +52,44 @@ def _tensors(examples: Any) -> tuple[torch.Tensor, ...]:
 class Options:
     weights: Path | None
     names: Path | None
+    calibrate: Path | None
     example_inputs: tuple[torch.Tensor, ...]
     inputs: dict[str, Shape]
     dynamic: dict[str, tuple[Shape, Shape, Shape]]
-    half: bool
+    precision: str | None  # None for fp32
 
     @classmethod
     def of(
         cls,
         weights: PathLike | None,
         names: PathLike | None,
+        calibrate: PathLike | None,
         example_inputs: Sequence[Any] | None,
         inputs: Mapping[str, ShapeLike] | None,
         dynamic: Mapping[str, RangeLike] | None,
         precision: str,
     ) -> "Options":
-        if precision not in ("fp32", "fp16"):
-            raise InputError(f"precision {precision!r} is not supported; trifuse exports fp32 and fp16")
+        if precision not in ("fp32", "fp16", "int8"):
+            raise InputError(f"precision {precision!r} is not supported; trifuse exports fp32, fp16 and int8")
         return cls(
             None if weights is None else Path(weights),
             None if names is None else Path(names),
+            None if calibrate is None else Path(calibrate),
             () if example_inputs is None else _tensors(example_inputs),
             {name: _shape(name, shape) for name, shape in (inputs or {}).items()},
             {name: _range(name, shapes) for name, shapes in (dynamic or {}).items()},
-            precision == "fp16",
+            None if precision == "fp32" else precision,
         )
+
+    @property
+    def half(self) -> bool:
+        """For a user's own network."""
+        if self.precision == "int8":
+            raise InputError("--precision int8 applies only to an mLSTM checkpoint; use fp16")
+        return self.precision == "fp16"
 
     def allow_only(self, *allowed: str, source: str) -> None:
         """An option that a source has no use for is refused, never ignored."""
         for option in fields(self):
             if getattr(self, option.name) and option.name not in allowed:
-                raise InputError(f"{_FLAGS.get(option.name, option.name)} does not apply to {source}")
+                raise InputError(f"{_FLAGS.get(option.name, '--' + option.name)} does not apply to {source}")

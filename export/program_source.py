@@ -19,10 +19,11 @@ from torch.utils._pytree import tree_leaves
 from ..engines.errors import InputError, concerning, reading
 from ..engines.files import Arrays
 from ..engines.manifest import InputSpec
+from .assumptions import probes
 from .draft import Draft
 from .options import OF_NETWORKS, Options
 from .outputs import outputs_of
-from .tensor_cases import graph_inputs
+from .tensor_cases import format_feed, graph_inputs
 from .tensors import tensors_draft
 from .tracing import convert_program, quiet
 
@@ -60,6 +61,15 @@ def _read(path: Path) -> ExportedProgram:
         return move_to_device_pass(torch.export.load(path), "cpu")
 
 
+def _require_inference_mode(program: ExportedProgram) -> None:
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.batch_norm.default):
+        if node.args[5] and node.args[3] is not None:
+            raise InputError("was exported in training mode, so it ignores its running means; call .eval() first")
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.dropout.default):
+        if node.args[1] and node.args[2]:
+            raise InputError("was exported in training mode, so its dropout is on; call .eval() first")
+
+
 def _require_in_range(program: ExportedProgram, model: ir.Model, specs: Sequence[InputSpec]) -> None:
     """PyTorch would say so only at a shape that it is given to run."""
     ranges = {str(symbol): bounds for symbol, bounds in program.range_constraints.items()}
@@ -83,18 +93,29 @@ def convert_pt2(path: Path, options: Options) -> Draft:
     options.allow_only(*OF_NETWORKS, source="an exported program")
     program = _read(path)
     with concerning(path):
+        _require_inference_mode(program)
         model = convert_program(program)
         specs, examples = graph_inputs(model, options)
         _require_in_range(program, model, specs)
         module, given = program.module(), program.graph_signature.user_inputs
         names = [spec.name for spec in specs]
 
+        def leaves(tensors: Sequence[Tensor]) -> list[object]:
+            """An argument that is no tensor was frozen at its value."""
+            return [tensors[names.index(each)] if each in names else each for each in given]
+
         def forward(*tensors: Tensor) -> object:
-            # An argument that is no tensor was frozen at its value.
-            leaves = [tensors[names.index(each)] if each in names else each for each in given]
-            arguments, keywords = program.call_spec.in_spec.unflatten(leaves)
+            arguments, keywords = program.call_spec.in_spec.unflatten(leaves(tensors))
             return module(*arguments, **keywords)
 
-        return tensors_draft(
-            model, specs, examples or _saved_examples(program, specs), partial(outputs_of, forward), options.half
-        )
+        # The ONNX graph drops the conditions under which the program holds.
+        for shapes in (
+            [[spec.max for spec in specs], *probes(model, specs)] if hasattr(module, "_guards_fn") else ()
+        ):
+            feed = {name: torch.empty(shape, device="meta") for name, shape in zip(names, shapes, strict=True)}
+            try:
+                module.get_submodule("_guards_fn")(*leaves(list(feed.values())))
+            except AssertionError as error:
+                raise InputError(f"does not hold at {format_feed(feed)} ({error}); narrow the range") from error
+        examples = examples or _saved_examples(program, specs)
+        return tensors_draft(model, specs, examples, partial(outputs_of, forward), options.half)

@@ -10,7 +10,7 @@ from ..engines.manifest import InputSpec
 from .tracing import quiet
 
 
-def _name_axes(model: ir.Model, specs: Sequence[InputSpec]) -> None:
+def _name_axes(model: ir.Model, specs: Sequence[InputSpec], one_batch: bool) -> None:
     """An axis that does not vary gets its length, and one that does a name of its own within its input."""
     for number, (value, spec) in enumerate(zip(model.graph.inputs, specs, strict=True)):
         names = [str(size) for size in value.shape or ()]
@@ -19,6 +19,8 @@ def _name_axes(model: ir.Model, specs: Sequence[InputSpec]) -> None:
             name = names[axis]
             is_usable = name.isidentifier() and name != "None" and names.count(name) == 1
             sizes[axis] = name if is_usable else f"input{number}_axis{axis}"
+        if one_batch and 0 in spec.dynamic_axes:
+            sizes[0] = f"batch_{spec.min[0]}_to_{spec.max[0]}"
         value.shape = ir.Shape(sizes)
 
 
@@ -34,13 +36,13 @@ def _forget_shapes(graph: ir.Graph) -> None:
             value.shape = None
 
 
-def infer_shapes(model: ir.Model, specs: Sequence[InputSpec]) -> None:
+def infer_shapes(model: ir.Model, specs: Sequence[InputSpec], one_batch: bool) -> None:
     """These must prove a rewrite, and the shapes that a file declares are often stale, so none is trusted."""
     from .shape_rules import ShapeInferenceError, infer_symbolic_shapes  # no other source needs that library
 
     graph = model.graph
     ranks = [len(value.shape or ()) for value in graph.outputs]
-    _name_axes(model, specs)
+    _name_axes(model, specs, one_batch)
     _forget_shapes(graph)
     # A second round, since an If that asks for a length folds only once that length is known.
     for _ in range(2):

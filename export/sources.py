@@ -11,8 +11,8 @@ from ..engines.bundle import PathLike
 from ..engines.errors import InputError
 from .draft import Draft
 from .factory import module_from_factory
+from .mlstm.checkpoints.stored import may_be_checkpoint
 from .mlstm.convert import convert_checkpoint
-from .mlstm.jax_unirep import FILE_NAME as CHECKPOINT_NAME
 from .onnx_source import convert_onnx
 from .options import OF_NETWORKS, Options
 from .program_source import convert_pt2
@@ -24,19 +24,11 @@ Source = nn.Module | PathLike
 _FACTORY = re.compile(r"[\w.]+:[\w.]+")
 _BY_SUFFIX: dict[str, Callable[[Path, Options], Draft]] = {
     ".cfg": convert_darknet,
-    ".npz": convert_checkpoint,
     ".onnx": convert_onnx,
     ".pt2": convert_pt2,
 }
-_FORMS = f"a Darknet .cfg, a jax-unirep {CHECKPOINT_NAME}, an .onnx or .pt2 file, or package.module:factory"
-_HINTS = {
-    ".weights": "give the .cfg as the source, and this file as --weights",
-    ".pkl": f"a pickle is never executed; give the {CHECKPOINT_NAME} of jax-unirep 3",
-    **dict.fromkeys(
-        (".pt", ".pth", ".ckpt", ".safetensors"),
-        "give package.module:factory as the source, and a state dict as --weights",
-    ),
-}
+_FORMS = "a Darknet .cfg, an mLSTM checkpoint, an .onnx or .pt2 file, or package.module:factory"
+_HINTS = {".weights": "give the .cfg as the source, and this file as --weights"}
 
 
 def source_name(source: Source) -> str:
@@ -58,9 +50,9 @@ def convert(source: Source, options: Options) -> Draft:
             raise InputError(f"{path}: no such file; give {_FORMS}")
         options.allow_only("weights", *OF_NETWORKS, source="a factory")
         return convert_module(module_from_factory(str(source), options.weights), options)
-    if (path / CHECKPOINT_NAME).is_file():
-        path = path / CHECKPOINT_NAME
     suffix = path.suffix.lower()
-    if suffix not in _BY_SUFFIX:
-        raise InputError(f"{path}: not a source that trifuse reads; {_HINTS.get(suffix, f'give {_FORMS}')}")
-    return _BY_SUFFIX[suffix](path, options)
+    if suffix in _BY_SUFFIX:
+        return _BY_SUFFIX[suffix](path, options)
+    if may_be_checkpoint(path):
+        return convert_checkpoint(path, options)
+    raise InputError(f"{path}: not a source that trifuse reads; {_HINTS.get(suffix, f'give {_FORMS}')}")

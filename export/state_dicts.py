@@ -19,17 +19,22 @@ State = dict[str, Any]
 
 # What DataParallel and torch.compile put into a name, wherever in the model they were applied.
 _WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")
-# Plain data that scripts save beside the weights: their arguments, and a score as a NumPy number.
-_NUMPY_SCALAR = np.float64().__reduce__()[0]
+# Plain data that scripts save beside the weights: their arguments, and scores as NumPy numbers.
+_NUMPY_MAKERS = {"scalar": np.float64().__reduce__()[0], "_reconstruct": np.empty(0).__reduce__()[0]}
 _HARMLESS: list[Any] = [
     Namespace,
     np.dtype,
-    *((_NUMPY_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+    np.ndarray,
+    *(
+        (make, f"numpy.{core}.multiarray.{name}")
+        for name, make in _NUMPY_MAKERS.items()
+        for core in ("core", "_core")
+    ),
     *(type(np.dtype(code)) for code in "?ilfd"),
 ]
 
 
-def _read(path: Path) -> object:
+def read_saved(path: Path) -> object:
     if path.suffix.lower() == ".safetensors":
         from safetensors.torch import load_file
 
@@ -64,13 +69,16 @@ def _renamed(state: State, own: Sequence[str]) -> State:
     if state.keys() <= set(own):
         return state
     bare = {_WRAPPERS.sub("", key): key for key in own}
-    keys = [_WRAPPERS.sub("", key) for key in state]
-    # Lightning names every weight after the attribute that holds the model.
-    heads = {key.partition(".")[0] for key in keys}
-    if len(heads) == 1 and not bare.keys() & set(keys) and bare.keys() & {key.partition(".")[2] for key in keys}:
-        keys = [key.partition(".")[2] for key in keys]
-    renamed = {bare.get(key, key): tensor for key, tensor in zip(keys, state.values(), strict=True)}
-    return renamed if len(renamed) == len(state) and len(bare) == len(own) else state
+    unwrapped = {_WRAPPERS.sub("", key): tensor for key, tensor in state.items()}
+    if len(unwrapped) < len(state) or len(bare) < len(own):
+        return state
+    # Lightning names every weight after the attribute that holds the model, and saves its other parts too.
+    holders = {key.removesuffix(name) for key in unwrapped for name in list(bare)[:1] if key.endswith(f".{name}")}
+    holders = {each for each in holders if all(each + name in unwrapped or "num_batches" in name for name in bare)}
+    if len(holders) == 1 and not bare.keys() & unwrapped.keys():
+        (prefix,) = holders
+        unwrapped = {key.removeprefix(prefix): each for key, each in unwrapped.items() if key.startswith(prefix)}
+    return {bare.get(key, key): tensor for key, tensor in unwrapped.items()}
 
 
 def _some(keys: Sequence[str]) -> str:
@@ -78,7 +86,7 @@ def _some(keys: Sequence[str]) -> str:
 
 
 def _chosen(path: Path, own: Sequence[str]) -> State:
-    saved = _read(path)
+    saved = read_saved(path)
     states = {place: _renamed(state, own) for place, state in _states(saved).items()}
     if not states:
         raise InputError(f"{path}: expected a state dict, got a {type(saved).__name__} with no tensors by name")

@@ -77,6 +77,13 @@ def seeded_array(rng: np.random.Generator, spec: InputSpec, shape: Shape, exampl
     return np.asarray(values, spec.dtype)
 
 
+def seeded_feed(
+    rng: np.random.Generator, specs: Sequence[InputSpec], shapes: Sequence[Shape], examples: Arrays
+) -> Arrays:
+    pairs = zip(specs, shapes, strict=True)
+    return {spec.name: seeded_array(rng, spec, shape, examples.get(spec.name)) for spec, shape in pairs}
+
+
 def seeded_feeds(specs: Sequence[InputSpec], examples: Arrays) -> dict[str, Arrays]:
     """The examples, and seeded values at the usual shapes and at both ends of a dynamic range."""
     rng = np.random.default_rng(0)
@@ -85,12 +92,7 @@ def seeded_feeds(specs: Sequence[InputSpec], examples: Arrays) -> dict[str, Arra
         if end not in shapes.values():
             shapes[name] = end
     feeds = {"example": examples} if examples else {}
-    for name, each in shapes.items():
-        feeds[name] = {
-            spec.name: seeded_array(rng, spec, shape, examples.get(spec.name))
-            for spec, shape in zip(specs, each, strict=True)
-        }
-    return feeds
+    return feeds | {name: seeded_feed(rng, specs, each, examples) for name, each in shapes.items()}
 
 
 def format_feed(feed: Mapping[str, Any]) -> str:

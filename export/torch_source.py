@@ -18,6 +18,7 @@ from ..engines.metrics import TENSOR_TOLERANCE, relative_error
 from ..engines.runtime import OnnxRuntime
 from .draft import Draft
 from .graphs import serialised
+from .mlstm.embedded import fusing_layers
 from .options import Options
 from .outputs import outputs_of
 from .tensor_cases import format_feed, input_specs, seeded_feeds
@@ -51,7 +52,8 @@ def _draft(module: nn.Module, specs: Sequence[InputSpec], examples: Arrays, half
         for feed in seeded_feeds(specs, examples).values()
         if all(feed[spec.name].shape[axis] > 1 for spec in specs for axis in spec.dynamic_axes)
     )
-    model = trace(module, {name: torch.from_numpy(array) for name, array in traced.items()}, specs)
+    with fusing_layers(module):
+        model = trace(module, {name: torch.from_numpy(array) for name, array in traced.items()}, specs)
     with evaluating(module):
         return tensors_draft(model, specs, examples, partial(outputs_of, module), half)
 

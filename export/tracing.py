@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..engines.errors import InputError, concerning
 from ..engines.manifest import InputSpec
+from .assumptions import ASSUMPTIONS, assumptions_of
 from .graphs import OPSET
 from .outputs import named_outputs
 from .tensor_cases import format_feed
@@ -122,4 +123,7 @@ def trace(module: nn.Module, examples: Mapping[str, Tensor], ranges: Sequence[In
     shapes = dynamic.dynamic_shapes(module, inputs) if ranges else None
     free = _KeepingSizesFree() if any(spec.dynamic_axes for spec in ranges) else nullcontext()
     with concerning(f"{type(module).__name__} on {format_feed(examples)}"), evaluating(module), free:
-        return _with_named_outputs(_exported(module, *inputs, input_names=list(examples), dynamic_shapes=shapes))
+        program = _exported(module, *inputs, input_names=list(examples), dynamic_shapes=shapes)
+        assert program.exported_program is not None
+        program.model.meta[ASSUMPTIONS] = assumptions_of(program.exported_program)
+        return _with_named_outputs(program)

@@ -1,6 +1,6 @@
 """What each op of the ONNX domain `trifuse` takes and gives, whatever computes it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 DOMAIN = "trifuse"
 # A function named with this ending holds the body that TensorRT gets for the op without it.
@@ -64,6 +64,19 @@ MLSTM = Contract(
         Operand("h_final", "float32", ("batch", "hidden")),
         Operand("c_final", "float32", ("batch", "hidden")),
     ),
+)
+
+# The same with each weight w stored as turnᵀ·w / scale + INT8_ZERO, where `turn` acts on each block of rows.
+INT8_ZERO = 128
+MLSTM_INT8 = Contract(
+    "MLSTMInt8",
+    inputs=(
+        *(replace(each, dtype="uint8") if each.name in ("wmh", "wh") else each for each in MLSTM.inputs),
+        Operand("wmh_scale", "float32", ("hidden",)),
+        Operand("wh_scale", "float32", ("gates",)),
+        Operand("turn", "float32", ("block", "block")),
+    ),
+    outputs=MLSTM.outputs,
 )
 
 # One head, whose channels are anchor-major: x, y, w, h, objectness, classes. Anchors (w, h) and boxes

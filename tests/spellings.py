@@ -117,6 +117,8 @@ class Spelled(nn.Module):
         s, w, bias = self.s, self.w.weight, self.w.bias
         pairs, c = s.layout.replace("c", ""), s.layout.index("c")
         if s.mode == "dot":
+            if s.projection == "sum":
+                return turned((theta[..., None] * phi[:, :, None]).sum(1), "bqk", pairs)
             if s.projection == "einsum":
                 return torch.einsum(f"bcq,bck->{pairs}", theta, phi)
             return theta.transpose(1, 2) @ phi if pairs == "bqk" else torch.bmm(phi.transpose(1, 2), theta)

@@ -19,12 +19,12 @@ from torch import Tensor, nn
 from ..engines import ParityError, load
 from ..engines.files import Array
 from ..engines.metrics import TENSOR_TOLERANCE, relative_error
+from ..engines.sequences import read_sequences
 from ..engines.timing import milliseconds, side_by_side
 from ..export import export
 from .demo_models import plain_session
 from .pictures import read_picture
 from .samples import seeded, with_seeded_weights
-from .sequences import read_sequences
 from .terminal import table
 
 

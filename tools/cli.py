@@ -11,8 +11,8 @@ from typer import Argument, Option
 from .. import engines, tools
 from ..engines import InputError, ParityError, TrifuseError
 from ..engines.isolation import TIME_LIMIT
-from .inspection import show_bundle, show_plan, show_sites
-from .terminal import say, status_line, table
+from .inspection import show_bundle, show_errors, show_plan, show_sites
+from .terminal import progress_bar, say, status_line, table
 
 app = typer.Typer(
     help="Export, build, check and run non-local blocks, multiplicative LSTMs and Grid Sensitive detectors.",
@@ -49,16 +49,25 @@ def export(
         list[str] | None, Option("--input", metavar="NAME=1x3x224x224", help="A fixed shape.")
     ] = None,
     dynamic: Annotated[list[str] | None, Option(metavar="NAME=MIN:OPT:MAX", help="A range of shapes.")] = None,
-    precision: Annotated[str, Option(metavar="fp32|fp16", help="fp16 is for a factory, .onnx or .pt2.")] = "fp32",
+    precision: Annotated[str, Option(metavar="fp32|fp16|int8", help="int8 is for an mLSTM checkpoint.")] = "fp32",
+    calibrate: Annotated[Path | None, Option(help="For an mLSTM: sequences to measure the error on.")] = None,
 ) -> None:
     """Write a model as a bundle with a fused graph, if that graph passes its parity check."""
     shapes, ranges = _by_name("--input", inputs), _by_name("--dynamic", dynamic)
     from ..export import export as export_bundle
 
     exported = export_bundle(
-        source, output, weights=weights, names=names, inputs=shapes, dynamic=ranges, precision=precision
+        source,
+        output,
+        weights=weights,
+        names=names,
+        calibrate=calibrate,
+        inputs=shapes,
+        dynamic=ranges,
+        precision=precision,
     )
     show_sites(exported.manifest)
+    show_errors(exported.manifest)
     say(f"{output}: {exported.parity.summary}")
 
 
@@ -113,18 +122,30 @@ def run(
     backend: Backend = "auto",
     score_threshold: Annotated[float | None, Option(help="For a detector; 0.25 if not given.")] = None,
     iou_threshold: Annotated[float | None, Option(help="For a detector; 0.45 if not given.")] = None,
+    per_position: Annotated[bool, Option("--per-position", help="For an encoder: add h at every step.")] = False,
+    log_likelihood: Annotated[
+        bool, Option("--log-likelihood", help="For an encoder: add its head's score.")
+    ] = False,
+    skip_invalid: Annotated[
+        bool, Option("--skip-invalid", help="For an encoder: list bad records, and go on.")
+    ] = False,
 ) -> None:
     """Run the bundle on files."""
-    say(
-        tools.run(
+    with progress_bar() as progress:
+        done = tools.run(
             bundle,
             inputs,
             output,
             backend=backend,
             score_threshold=score_threshold,
             iou_threshold=iou_threshold,
+            per_position=per_position,
+            log_likelihood=log_likelihood,
+            skip_invalid=skip_invalid,
+            skipped=lambda reason: say(f"skipped {reason}", error=True),
+            progress=progress,
         )
-    )
+    say(done)
 
 
 @app.command()

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from ..engines.bundle import Bundle, PathLike
+from ..engines.bundle import REAL_CASE, Bundle, PathLike
 from ..engines.manifest import Manifest, format_shape
 from ..engines.plans import Plan, plans_of
 from .terminal import megabytes, say, table
@@ -32,6 +32,15 @@ def show_sites(manifest: Manifest) -> None:
         say("fused nothing: no non-local block was recognised in the graph")
 
 
+def show_errors(manifest: Manifest) -> None:
+    """What a lower precision costs."""
+    if manifest.precision != "fp32":
+        for case, errors in manifest.errors.items():
+            if manifest.kind != "encoder" or case == REAL_CASE:
+                listed = ", ".join(f"{output} {error:.1e}" for output, error in errors.items())
+                say(f"{manifest.precision} error on the case {case!r}: {listed}")
+
+
 def show_plan(plan: Plan) -> None:
     verdicts = [f"{'passed' if passed else 'FAILED'} on {gpu}" for gpu, passed in plan.checks.items()]
     state = "; ".join(verdicts) or "not run on a GPU, and checked at its first load"
@@ -51,6 +60,7 @@ def show_bundle(path: PathLike) -> None:
     outputs = [("output", spec.name, spec.dtype, format_shape(spec.shape, " x "), "") for spec in manifest.outputs]
     table(("", "name", "type", "shape", "default"), inputs + outputs)
     show_sites(manifest)
+    show_errors(manifest)
     for plan in plans:
         show_plan(plan)
     if not plans:

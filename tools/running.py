@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,8 +12,8 @@ from ..engines import Detector, Encoder, InputError, Model, load
 from ..engines.bundle import PathLike
 from ..engines.errors import concerning, reading
 from ..engines.files import Arrays, read_npz, replacing, write_npz
+from .embedding import EmbedOptions, embed_files
 from .pictures import find_pictures, read_picture
-from .sequences import read_sequences
 
 
 def _detect(model: Detector, paths: Sequence[Path], file: IO[bytes], **thresholds: float | None) -> str:
@@ -35,14 +35,6 @@ def _detect(model: Detector, paths: Sequence[Path], file: IO[bytes], **threshold
         ]
     file.write(json.dumps(results, indent=1).encode() + b"\n")
     return f"{sum(map(len, results.values()))} detections in {len(results)} pictures"
-
-
-def _embed(model: Encoder, paths: Sequence[Path], file: IO[bytes]) -> str:
-    records = [(path, record) for path in paths for record in read_sequences(path)]
-    names = [f"{path}, line {record.line}, record {record.id}" for path, record in records]
-    embeddings = model.embed((record.sequence for _, record in records), names)
-    write_npz(file, {"ids": np.array([record.id for _, record in records]), **vars(embeddings)})
-    return f"{len(records)} sequences"
 
 
 def _read_tensors(path: Path, names: Sequence[str]) -> Arrays:
@@ -86,8 +78,16 @@ def run(
     backend: str = "auto",
     score_threshold: float | None = None,
     iou_threshold: float | None = None,
+    per_position: bool = False,
+    log_likelihood: bool = False,
+    skip_invalid: bool = False,
+    skipped: Callable[[str], object] | None = None,
+    progress: Callable[[float], object] | None = None,
 ) -> str:
-    """Run the bundle on files, write `output` whole or not at all, and return a line on what was done."""
+    """Run the bundle on files, write `output` whole or not at all, and return a line on what was done.
+
+    For an encoder, `progress` hears the part that is done, and `skipped` the reason for each record left out.
+    """
     paths = [Path(inputs)] if isinstance(inputs, str | os.PathLike) else [Path(each) for each in inputs]
     if not paths:
         raise InputError("no input file was given")
@@ -95,10 +95,17 @@ def run(
         is_detector = isinstance(model, Detector)
         if not is_detector and (score_threshold, iou_threshold) != (None, None):
             raise InputError(f"{bundle}: thresholds apply only to a detector")
+        if not isinstance(model, Encoder) and (per_position or log_likelihood or skip_invalid):
+            raise InputError(
+                f"{bundle}: --per-position, --log-likelihood and --skip-invalid apply only to an encoder"
+            )
         _require_harmless(Path(output), ".json" if is_detector else ".npz", Path(bundle), paths)
         with replacing(Path(output)) as file:
             if is_detector:
                 done = _detect(model, paths, file, score_threshold=score_threshold, iou_threshold=iou_threshold)
+            elif isinstance(model, Encoder):
+                options = EmbedOptions(per_position, log_likelihood, skip_invalid, skipped, progress)
+                done = embed_files(model, paths, file, Path(output).resolve().parent, options)
             else:
-                done = (_embed if isinstance(model, Encoder) else _compute)(model, paths, file)
+                done = _compute(model, paths, file)
         return f"{output}: {done}, on {model.backend}"

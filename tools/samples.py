@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..engines.files import Arrays, write_npz
-from ..export.mlstm.jax_unirep import FILE_NAME, VOCABULARY
+from ..export.mlstm.checkpoints.unirep import CLASSES, VOCABULARY
 from ..export.yolo.cfg import read_sections
 from ..export.yolo.darknet import read_architecture
 from ..export.yolo.heads import class_count
@@ -50,9 +50,11 @@ def write_unirep(folder: Path, hidden: int, layers: int = 1, seed: int = 0) -> P
             arrays[f"mlstm.{layer}.w{name}"] = rng.normal(size=(rows, gates * hidden))
             arrays[f"mlstm.{layer}.g{name}"] = rng.uniform(0.5, 1.5, gates * hidden)
         arrays[f"mlstm.{layer}.b"] = rng.normal(size=4 * hidden)
-    with (folder / FILE_NAME).open("wb") as file:
+    arrays |= {"dense.w": rng.normal(size=(hidden, CLASSES)), "dense.b": rng.normal(size=CLASSES)}
+    path = folder / "model_weights.npz"
+    with path.open("wb") as file:
         write_npz(file, {name: array.astype(np.float32) for name, array in arrays.items()})
-    return folder / FILE_NAME
+    return path
 
 
 def small_detector_cfg(width: int = 256, height: int = 192, classes: int = 20) -> str:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
+from rich.progress import Progress
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -23,6 +24,15 @@ def status_line() -> Iterator[Callable[[str], None]]:
     """One line of progress on standard error, if that is a terminal. It is gone afterwards."""
     with Console(stderr=True).status("") as status:
         yield lambda text: status.update(_plain(text))
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[float], None]]:
+    """On standard error, if that is a terminal, from the first report of the part that is done."""
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=1, visible=False)
+        yield lambda part: bar.update(task, completed=part, visible=True)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

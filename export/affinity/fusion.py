@@ -15,6 +15,8 @@ from .match import Block, Factor
 from .sizes import Size, product, shape_of
 from .terms import Axis, Term, View, aligned, contiguous, source_order
 
+_NEVER_SEEN = -1e25
+
 
 @dataclass(frozen=True)
 class Space:
@@ -146,6 +148,8 @@ def fused_product(model: ir.Model, layout: Layout, space: Space, name: str) -> i
         )
     else:
         first, second = (_sum(layout, *side, f"{name}.{letter}") for side, letter in zip(sides, "ab", strict=True))
+        # A key masked with -inf is one that no query sees, and must not count as a fault.
+        second = layout.op.Where(layout.op.Less(second, _NEVER_SEEN), _NEVER_SEEN, second)
     contract, body = (DOT_AFFINITY, dot_affinity) if block.is_dot else (CONCAT_AFFINITY, concat_affinity)
     g, divisor = _values(layout, space, of_keys), _divisor(layout, space, scalars, name)
     y = call_fused(model, layout.op, contract, body, first, second, g, divisor)

@@ -26,6 +26,20 @@ def constant(value: ir.Value) -> Array | None:
     return None if tensor is None else tensor.numpy()
 
 
+def uniform(value: ir.Value | None) -> float | None:
+    """The number in every element, as `zeros_like` and `ones_like` have one at any shape."""
+    while value is not None and (array := constant(value)) is None and (node := value.producer()):
+        if op_type(node) == "ConstantOfShape":
+            fill = node.attributes.get_tensor("value")
+            return 0.0 if fill is None else float(fill.numpy().item())
+        value = (
+            node.inputs[0] if op_type(node) in ("Expand", "Reshape", "Tile", "Transpose", "Unsqueeze") else None
+        )
+    if value is None or array is None or not array.size or array.min() != array.max():
+        return None
+    return float(array.flat[0])
+
+
 def _stretched(axis: Axis, size: Size) -> Axis:
     if axis.size not in (ONE, size):
         raise NotExactError(UNKNOWN_SHAPES)
@@ -198,6 +212,18 @@ def _convolution(node: ir.Node) -> list[Term]:
     return [_with_constant(whole), *(Term(each, spread) for each in bias)]
 
 
+def _normalisation(node: ir.Node) -> list[Term]:
+    x, gain, bias, mean, variance = operands(node)
+    gains, variances = constant(gain), constant(variance)
+    if gains is None or variances is None or node.attributes.get_int("training_mode"):
+        raise NotExactError("its pairs are normalised by computed statistics")
+    scale = gains / np.sqrt(variances.astype(np.float64) + node.attributes.get_float("epsilon", 1e-5))
+    batch, channels, *space = shape_of(x)
+    spread = [Axis(batch), Axis(channels, ONE), Axis(product(space))]
+    whole = Term(x, contiguous([axis.size for axis in spread]))
+    return [_weighted(whole, spread, scale), _weighted(Term(mean, spread), spread, -scale), Term(bias, spread)]
+
+
 def _concatenation(node: ir.Node) -> list[Term]:
     """Each part is its input times some columns of the identity matrix."""
     along, shape = node.attributes.get_int("axis", 0), shape_of(node.outputs[0])
@@ -221,6 +247,8 @@ def _scaled(node: ir.Node) -> Term:
     left, right = operands(node)
     divides = node.op_type == "Div"
     for data, factor in [(left, right)] if divides else [(left, right), (right, left)]:
+        if (number := uniform(factor)) and np.isfinite(number):
+            return _times(broadcast(data, node), 1 / number if divides else number)
         if (array := constant(factor)) is not None:
             with np.errstate(divide="ignore"):
                 array = 1 / array.astype(np.float64) if divides else array
@@ -241,6 +269,8 @@ def summands(node: ir.Node) -> list[Term]:
         return [_scaled(node)]
     if kind == "Conv":
         return _convolution(node)
+    if kind == "BatchNormalization":
+        return _normalisation(node)
     if kind == "Concat":
         return _concatenation(node)
     if (whole := contraction(node)) is None:
@@ -256,6 +286,8 @@ def summands(node: ir.Node) -> list[Term]:
 def followed(term: Term) -> list[Term]:
     """`term` as a sum of terms of the inputs of the node that made its source."""
     node = term.source.producer()
+    if uniform(term.source) == 0:
+        return []
     if node is None or term.is_constant:
         raise NotExactError("a value for each pair is added to its affinity")
     if move := moved(node):

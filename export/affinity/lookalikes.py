@@ -37,7 +37,7 @@ def _what_follows(value: ir.Value) -> str:
     while readers := [node for node in value.consumers() if not reads_shape(node)]:
         node = readers[0]
         if op_type(node) == "Relu":
-            return "what follows its ReLU is not a sum of values over the keys"
+            return "what follows its ReLU was not recognised as a sum of values over the keys"
         try:
             _ = moved(node) or summands(node)
         except NotExactError as reason:

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import onnx_ir as ir
 
-from .linear import Contraction, broadcast, constant, contraction, followed, moved, op_type, operands
+from .linear import Contraction, broadcast, contraction, followed, moved, op_type, operands
+from .rectifiers import rectified
 from .sizes import ONE, ZERO, NotExactError, product
 from .terms import Axis, Term, View, aligned, composed, merged
 
@@ -20,7 +20,7 @@ from .terms import Axis, Term, View, aligned, composed, merged
 _IN_PLACE = {
     "Abs", "Add", "Cast", "Celu", "Clip", "Div", "Dropout", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid",
     "HardSwish", "LeakyRelu", "Log", "LogSoftmax", "Max", "Min", "Mish", "Mul", "Neg", "Pow", "PRelu", "Relu",
-    "Selu", "Sigmoid", "Softmax", "Softplus", "Sqrt", "Sub", "Sum", "Tanh", "Where",
+    "Selu", "Sigmoid", "Softmax", "Softplus", "Sqrt", "Sub", "Sum", "Tanh", "Trilu", "Where",
 }  # fmt: skip
 _MOST_STEPS = 100  # back from a product to its ReLU, and from there; a block takes about 15
 
@@ -54,21 +54,6 @@ class Block:
         return replace(self, obstacle=self.obstacle or reason)
 
 
-def _rectified(node: ir.Node) -> ir.Value | None:
-    """x, if the node is max(x, 0) in any spelling."""
-
-    def equals(value: ir.Value | None, number: float) -> bool:
-        return value is not None and (array := constant(value)) is not None and bool(np.all(array == number))
-
-    kind, (x, low, high, *_) = op_type(node), (*node.inputs, None, None, None)
-    unbounded = high is None or equals(high, np.inf) or equals(high, float(np.finfo(np.float32).max))
-    if kind == "Relu" or (kind == "LeakyRelu" and node.attributes.get_float("alpha", 0.01) == 0):
-        return x
-    if kind in ("Clip", "Max") and equals(low, 0) and (unbounded if kind == "Clip" else high is None):
-        return x
-    return low if kind == "Max" and high is None and equals(x, 0) else None
-
-
 @dataclass
 class _Search:
     """From one factor of one product."""
@@ -96,18 +81,18 @@ class _Search:
         if move := moved(node):
             yield self.find(block, move(f))
             return
-        if (x := _rectified(node)) is not None:
-            yield _concatenation(block, operand(x))
+        if relu := rectified(node):
+            yield _concatenation(replace(block, pairs=(*block.pairs, *relu[1])), operand(relu[0]))
         if kind in ("Mul", "Div"):
             left, right = map(operand, operands(node))
             yield self.find(replace(block, factors=(*block.factors, Factor(right, kind == "Div"))), left)
             if kind == "Mul":
                 yield self.find(replace(block, factors=(*block.factors, Factor(left))), right)
-        if kind in _IN_PLACE:
-            for value in operands(node):
-                yield self.find(block.hindered(f"its affinity map goes through {kind}"), operand(value))
         yield _dot(block, f, node)
         yield _concatenation(before.hindered("its affinity has no ReLU"), f)
+        if kind in _IN_PLACE:
+            for value in operands(node)[: 1 if kind == "Trilu" else None]:
+                yield self.find(block.hindered(f"its affinity map goes through {kind}"), operand(value))
 
 
 def _concatenation(block: Block, z: Term) -> Block | None:
@@ -168,12 +153,18 @@ def _with_queries(block: Block, f: Term) -> Block:
 
 def _dot(block: Block, f: Term, node: ir.Node) -> Block | None:
     inner = _plain_contraction(node)
-    if inner is None or len(inner.factors) != 2 or not _has_values(block):
+    if inner is None or not _has_values(block):
         return None
-    sides = [inner.summing(each) for each in inner.factors]
-    if not all(axis.stride or axis.size == ONE for side in sides for axis in side.channels):
+    sides = [composed(f, inner.summing(each)) for each in inner.factors]
+    if op_type(node) == "ReduceSum" and (times := sides[0].source.producer()) and op_type(times) == "Mul":
+        block = replace(block, pairs=(*block.pairs, sides[0].source))
+        sides = [composed(sides[0], broadcast(value, times)) for value in operands(times)]
+    # A side that repeats along the sum has lost that axis.
+    if len(sides) != 2 or any(
+        product(axis.size for axis in side.channels) != product(inner.summed) for side in sides
+    ):
         return None
-    block = replace(_with_queries(block, f), terms=tuple(composed(f, side) for side in sides), is_dot=True)
+    block = replace(_with_queries(block, f), terms=tuple(sides), is_dot=True)
     return block if _has_both_sides(block) and not any(map(block.is_two_sided, block.terms)) else None
 
 
@@ -219,7 +210,7 @@ def find_blocks(graph: ir.Graph) -> list[Block]:
         with suppress(NotExactError):
             if block := _block_at(node, {each.product for each in blocks}):
                 sources = (*block.pairs, *(term.source for term in block.terms))
-                is_fp32 = all(value.dtype in (ir.DataType.FLOAT, None) for value in sources)
+                is_fp32 = all(value.dtype in (ir.DataType.FLOAT, ir.DataType.BOOL, None) for value in sources)
                 blocks.append(block if is_fp32 else block.hindered("it does not compute in float32"))
     # Blocks can share a map, so one that stays can keep another.
     while True:

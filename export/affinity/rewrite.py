@@ -4,7 +4,6 @@
 Pooling, normalisation and the output projection stay as the graph has them.
 """
 
-import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from onnxscript import OpBuilder
 
 from ...engines.manifest import Site
 from ...plugins import CONCAT_AFFINITY, DOT_AFFINITY
-from ..graphs import builder
+from ..graphs import builder, module_of
 from .folding import folded
 from .fusion import Space, fused_product
 from .layout import Layout
@@ -74,12 +73,6 @@ class _Rewrite:
             tidy()(self.model)
 
 
-def _where(node: ir.Node) -> str:
-    """The PyTorch module, if the exporter noted it."""
-    scopes = re.findall("'([^']*)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
-    return str(scopes[-2] if len(scopes) > 1 and scopes[-2] else node.name or node.outputs[0].name)
-
-
 def _known_elements(values: Iterable[ir.Value]) -> list[Size]:
     sizes = []
     for value in values:
@@ -94,7 +87,7 @@ def fuse_blocks(model: ir.Model) -> list[Outcome]:
     explained = {value for block in blocks for value in block.pairs}
     places = {node: index for index, node in enumerate(model.graph)}
     outcomes = {
-        node: Outcome(Site(CONCAT_AFFINITY.name, _where(node), reason), _known_elements(node.outputs))
+        node: Outcome(Site(CONCAT_AFFINITY.name, module_of(node), reason), _known_elements(node.outputs))
         for node, reason in lookalikes(model.graph, explained)
     }
     rewrite = _Rewrite(model, builder(model), explained)
@@ -105,7 +98,7 @@ def fuse_blocks(model: ir.Model) -> list[Outcome]:
                 keys = rewrite.fuse(block, f"affinity{index}")
             except NotExactError as refusal:
                 reason = str(refusal)
-        site = Site((DOT_AFFINITY if block.is_dot else CONCAT_AFFINITY).name, _where(block.product), reason)
+        site = Site((DOT_AFFINITY if block.is_dot else CONCAT_AFFINITY).name, module_of(block.product), reason)
         outcomes[block.product] = Outcome(site, _known_elements(block.pairs), keys)
     rewrite.finish()
     return [outcomes[node] for node in sorted(outcomes, key=places.__getitem__)]

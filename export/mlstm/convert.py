@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-import torch
-
-from ...engines.bundle import Case
-from ...engines.files import Arrays
-from ...engines.manifest import InputSpec, Site, Vocabulary
+from ...engines.manifest import InputSpec, Site
+from ...engines.metrics import ENCODER_TOLERANCES
 from ...plugins import MLSTM
 from ..draft import Draft
 from ..options import Options
+from .cases import encoder_cases
+from .checkpoints import read_checkpoint
 from .graph import encoder_graph
-from .jax_unirep import VOCABULARY, read_jax_unirep
 from .reference import MLSTMEncoder
 
 # Smallest, usual and largest of one call. `embed` takes any amount, in several calls.
@@ -35,33 +32,15 @@ def _input_specs(encoder: MLSTMEncoder) -> list[InputSpec]:
     ]
 
 
-@torch.no_grad()
-def _cases(encoder: MLSTMEncoder, vocabulary: Vocabulary) -> list[Case]:
-    rng = np.random.default_rng(0)
-    letters = sorted(set(vocabulary.letters.values()))
-
-    def case(name: str, lengths: Sequence[int], state: Arrays) -> Case:
-        tokens = rng.choice(letters, (len(lengths), max(lengths))).astype(np.int32)
-        if not state:
-            tokens[:, 0] = vocabulary.start
-        inputs = {"tokens": tokens, "lengths": np.array(lengths, np.int32), **state}
-        outputs = encoder(**{key: torch.from_numpy(array) for key, array in inputs.items()})
-        return Case(name, inputs, {key: tensor.numpy() for key, tensor in outputs.items()})
-
-    ragged = case("ragged", [23, 1, 40, 2, 39], {})
-    state = {"h0": ragged.outputs["h_state"], "c0": ragged.outputs["c_state"]}
-    return [
-        case("one step", [1], {}),
-        ragged,
-        case("resumed", [5, 9, 1, 9, 3], state),
-        case("long", [200], {}),
-    ]
-
-
 def convert_checkpoint(path: Path, options: Options) -> Draft:
-    options.allow_only(source="an mLSTM checkpoint")
-    encoder = read_jax_unirep(path)
-    specs = _input_specs(encoder)
-    sites = [Site(MLSTM.name, f"layer {index}") for index in range(len(encoder.layers))]
-    model = encoder_graph(encoder, specs)
-    return Draft("encoder", model, specs, _cases(encoder, VOCABULARY), sites, vocabulary=VOCABULARY)
+    options.allow_only("precision", "calibrate", source="an mLSTM checkpoint")
+    checkpoint, precision = read_checkpoint(path), options.precision or "fp32"
+    encoder = checkpoint.encoder
+    specs, cases = _input_specs(encoder), encoder_cases(checkpoint, options.calibrate)
+    sites = [Site(MLSTM.name, f"{checkpoint.family} layer {index}") for index in range(len(encoder.layers))]
+    average, others = ENCODER_TOLERANCES[precision]
+    tolerances = dict.fromkeys(cases[0].outputs, others) | {"h_avg": average}
+    model = encoder_graph(encoder, specs, precision)
+    return Draft(
+        "encoder", model, specs, cases, sites, tolerances, vocabulary=checkpoint.vocabulary, precision=precision
+    )

@@ -17,7 +17,9 @@ def test_a_bundle_of_each_format_opens_whole(name):
     assert load(bundle).manifest.kind == bundle.name
     stored = json.loads((bundle / "manifest.json").read_text())
     del stored["format_version"]
-    assert stored.items() <= json.loads(json.dumps(inspect(bundle))).items()
+    read = json.loads(json.dumps(inspect(bundle)))
+    assert (stored.pop("vocabulary") or {}).items() <= (read["vocabulary"] or {}).items()
+    assert stored.items() <= read.items()
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "model.onnx", "reference.npz"])

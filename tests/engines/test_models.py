@@ -3,11 +3,8 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
-from support import relative_l2
 from trifuse.engines import InputError, load
-from trifuse.export.mlstm.jax_unirep import VOCABULARY, read_jax_unirep
 from trifuse.export.yolo.cases import seeded_picture
 
 X = np.ones((1, 8, 6, 6), np.float32)
@@ -39,38 +36,6 @@ def test_a_closed_model_says_so(bundles):
         model.run({"x": X})
     with pytest.raises(InputError, match="closed"):
         model.run({"x": X})
-
-
-def test_embed_takes_more_and_longer_sequences_than_one_call_and_keeps_their_order(bundles, sources):
-    rng = np.random.default_rng(0)
-    lengths = rng.permutation([2500, 1, *rng.integers(1, 60, 300)])
-    sequences = ["".join(rng.choice(list("ACDEFGHIKLMNPQRSTVWYX"), length)) for length in lengths]
-    tokens = torch.zeros(len(lengths), 2501, dtype=torch.int32)
-    for row, sequence in zip(tokens, sequences, strict=True):
-        row[: len(sequence) + 1] = torch.tensor([24, *map(VOCABULARY.letters.get, sequence)])
-    with torch.no_grad():
-        expected = read_jax_unirep(sources / "model_weights.npz")(tokens, torch.tensor(lengths + 1))
-    for name, actual in vars(load(bundles / "encoder").embed(sequences)).items():
-        assert relative_l2(actual, expected[name].numpy(), axis=1) < 1e-5
-
-
-def test_embed_of_nothing(bundles):
-    assert load(bundles / "encoder").embed([]).h_avg.shape == (0, 20)
-
-
-@pytest.mark.parametrize(
-    ("sequences", "message"),
-    [
-        ("MKV", "got one string"),
-        (["MKV", "MK*V"], r"sequence 2: '\*' at position 3"),
-        (["MKß"], "'ß' at position 3"),
-        (["*"], "sequence 1 is empty"),
-        ([None], "expected a string"),
-    ],
-)
-def test_embed_refuses_by_sequence_and_position(bundles, sequences, message):
-    with pytest.raises(InputError, match=message):
-        load(bundles / "encoder").embed(sequences)
 
 
 def test_detect_takes_a_strided_view_and_thresholds(bundles):

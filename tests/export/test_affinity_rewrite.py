@@ -8,6 +8,9 @@ from torch import nn
 from spellings import write_onnx
 from support import data, relative_l2
 from trifuse.engines import InputError, build, load
+from trifuse.engines.bundle import Bundle
+from trifuse.engines.graphs import portable_graph
+from trifuse.engines.runtime import OnnxRuntime
 from trifuse.export import export
 from trifuse.export.affinity import NonLocalBlock
 from trifuse.tools.samples import with_seeded_weights
@@ -176,6 +179,11 @@ VARIANTS = {
     "three-heads": ({"w": nn.Conv2d(5, 3, 1)}, [None]),
     "two-linear-layers": ({"w": nn.Sequential(nn.Conv2d(5, 6, 1), nn.Conv2d(6, 2, 1, groups=2))}, [None]),
     "one-map-two-values": ({"finish": lambda f, g: f @ g + f @ g.tanh()}, [None, None]),
+    "gated": ({"activation": lambda z: z * (z > 0)}, [None]),
+    "where": ({"activation": lambda z: torch.where(z > 0, z, torch.zeros_like(z))}, [None]),
+    "filled": ({"activation": lambda z: z.masked_fill(z <= 0, 0)}, [None]),
+    "normalised-pairs": ({"w": nn.Sequential(nn.BatchNorm2d(5), nn.Conv2d(5, 1, 1))}, [None]),
+    "negative-part": ({"activation": lambda z: z.masked_fill(z > 0, 0)}, [THROUGH + "Where"]),
     "leaky": ({"activation": nn.LeakyReLU(0.2)}, [THROUGH + "LeakyRelu"]),
     "relu6": ({"activation": nn.ReLU6()}, [THROUGH + "Clip"]),
     "squared": ({"after": lambda f: f * f}, [MASKED]),
@@ -190,7 +198,7 @@ VARIANTS = {
     ),
     "hidden-layer": (
         {"w": nn.Sequential(nn.Conv2d(5, 6, 1), nn.ReLU(), nn.Conv2d(6, 1, 1))},
-        ["what follows its ReLU is not a sum of values over the keys"],
+        ["what follows its ReLU was not recognised as a sum of values over the keys"],
     ),
     "row-normalised": ({"after": lambda f: f / (1 + f.sum(3, keepdim=True))}, [ELSEWHERE]),
     "map-returned": ({"finish": lambda f, g: (f @ g, f)}, [ELSEWHERE]),
@@ -251,3 +259,35 @@ def test_an_input_whose_example_has_infinities_may_have_them(tmp_path):
     exported = export(with_seeded_weights(Masked()), tmp_path / "b", example_inputs=(x, mask))
     assert exported.manifest.finite_inputs == ("x",)
     assert not load(exported.path).run({"x": x.numpy(), "mask": mask.numpy()})["output"][..., 1].any()
+
+
+class Across(nn.Module):
+    """Queries from one input, and keys from the start of another, of which some are masked."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(16, 1), nn.Linear(16, 1)
+
+    def forward(self, x, y):
+        y = y[:, :450]
+        b = self.b(y).masked_fill(y[..., :1] > 4, -torch.inf)
+        return torch.relu(self.a(x) + b.transpose(1, 2)) @ y / y.shape[1]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt's graph"])
+def test_two_inputs_a_slice_that_may_end_early_and_keys_masked_with_infinity(tmp_path, backend):
+    module, x, y = with_seeded_weights(Across()), noise(2, 500, 16), noise(2, 440, 16)
+    axes = {name: {0: f"{name}_batch", 1: f"{name}_length"} for name in "xy"}
+    torch.onnx.export(module, (x, y), tmp_path / "m.onnx", dynamo=False, input_names=["x", "y"], dynamic_axes=axes)
+    exported = export(tmp_path / "m.onnx", tmp_path / "b", dynamic=dict.fromkeys("xy", "1x8x16:2x20x16:2x500x16"))
+    assert reasons(exported) == [None]
+    y[0, 300:, 0] = y[1, :, 0] = 5
+    graph = (
+        portable_graph(Bundle.open(exported.path))
+        if backend != "onnxruntime"
+        else str(exported.path / "model.onnx")
+    )
+    (actual,) = OnnxRuntime(graph).run({"x": x.numpy(), "y": y.numpy()}).values()
+    assert relative_l2(actual, module(x, y).detach().numpy()) < 1e-5
+    assert not actual[1].any()

@@ -102,3 +102,20 @@ def test_stale_and_shared_names_of_sizes_in_a_file_are_not_trusted(tmp_path):
     assert (
         relative_l2(load(exported.path).run({"x": X.numpy()})["output"], MODULE.block(X).detach().numpy()) < 1e-5
     )
+
+
+class Padding(nn.Module):
+    def forward(self, x):
+        return nn.functional.pad(x, (0, 1)) if x.shape[0] % 2 else x + 0
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [(Padding(), "does not hold at x=5 .*% 2"), (nn.Dropout(), "exported in training mode")],
+    ids=["guard", "training"],
+)
+def test_a_program_that_would_compute_something_else(tmp_path, module, message):
+    program = torch.export.export(module, (torch.ones(6),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    torch.export.save(program, tmp_path / "m.pt2")
+    with pytest.raises(InputError, match=message):
+        export(tmp_path / "m.pt2", tmp_path / "b", dynamic={"x": "4:6:8"})

@@ -69,6 +69,6 @@ def test_a_network_keeps_its_interface_and_runs_on_every_backend(tmp_path):
     assert check(bundle, "kernels").passed
 
 
-def test_other_kinds_of_model_refuse_it(sources, tmp_path):
-    with pytest.raises(InputError, match="--precision fp16 does not apply to an mLSTM checkpoint"):
-        export(sources, tmp_path / "b", precision="fp16")
+def test_a_detector_refuses_it(sources, tmp_path):
+    with pytest.raises(InputError, match="--precision does not apply to a Darknet cfg"):
+        export(sources / "small.cfg", tmp_path / "b", precision="fp16")

@@ -61,8 +61,36 @@ class Branching(nn.Module):
 
 
 def test_a_branch_frozen_by_tracing_does_not_pass(tmp_path):
-    with pytest.raises(ParityError, match="largest"):
+    with pytest.raises(ParityError, match=r"largest|branch at x=51"):
         export(Branching(), tmp_path / "b", dynamic={"x": "1:8:64"})
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.block = function, with_seeded_weights(NonLocalBlock(8, dimensions=1))
+
+    def forward(self, x):
+        return self.block(self.function(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "lengths", "wrong"),
+    [
+        (lambda x: nn.functional.pad(x, (0, 1)) if x.shape[2] % 4 else x, (8, 16, 32), 9),
+        (lambda x: x * 2 if x.shape[2] > 1000 else x, (16, 64, 6000), 1001),
+    ],
+    ids=["between-the-ends", "where-the-original-is-too-large"],
+)
+def test_a_branch_that_no_end_of_the_range_shows_does_not_pass(tmp_path, function, lengths, wrong):
+    with pytest.raises(ParityError, match=f"branch at x=1x8x{wrong}'"):
+        export(Calling(function), tmp_path / "b", dynamic={"x": [(1, 8, length) for length in lengths]})
+
+
+def test_a_branch_that_cannot_be_checked_is_refused(tmp_path):
+    module = Calling(lambda x: x * 2 if x.shape[2] > 5000 else x)
+    with pytest.raises(InputError, match=r"assumes .* <= 5000, which is false where the original is too large"):
+        export(module, tmp_path / "b", dynamic={"x": "1x8x16:1x8x64:1x8x6000"})
 
 
 @pytest.mark.parametrize(
@@ -79,7 +107,8 @@ def test_a_branch_frozen_by_tracing_does_not_pass(tmp_path):
         ),
         ({"example_inputs": (torch.ones(1, 4).double(),)}, "is float64"),
         ({"example_inputs": (torch.full((1, 4), torch.nan),)}, "the model itself gives NaN"),
-        ({"inputs": {"x": "1x4"}, "precision": "int8"}, "'int8' is not supported"),
+        ({"inputs": {"x": "1x4"}, "precision": "int4"}, "'int4' is not supported"),
+        ({"inputs": {"x": "1x4"}, "precision": "int8"}, "int8 applies only to an mLSTM checkpoint"),
         ({"inputs": {"x": "1x4"}, "names": "a.names"}, "--names does not apply"),
     ],
 )

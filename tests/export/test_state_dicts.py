@@ -30,11 +30,15 @@ SAVED = {
     "data-parallel": prefixed("module."),
     "compiled-and-parallel": prefixed("_orig_mod.module."),
     "wrapped-inside": {key.replace("norm.", "norm.module."): tensor for key, tensor in STATE.items()},
-    "lightning": {"state_dict": prefixed("model."), "optimizer_states": [OPTIMISER]},
+    "lightning": {
+        "state_dict": prefixed("model.net.") | {"loss.weight": torch.ones(3)},
+        "optimizer_states": [OPTIMISER],
+    },
     "training-script": {
         "model": prefixed("module."),
         "optimizer": OPTIMISER,
         "best": np.float64(0.7),
+        "history": np.ones(3),
         "loss": torch.ones(()),
         "args": Namespace(lr=0.1),
     },

@@ -5,13 +5,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..engines.errors import InputError, reading
+from .errors import InputError, reading
 
 
 class Record(NamedTuple):
     id: str  # a FASTA header's first word, or the line's number in a plain list
     sequence: str
     line: int
+
+    def place(self, path: Path) -> str:
+        return f"{path}, line {self.line}, record {self.id}"
 
 
 def _records(path: Path, lines: Iterable[str]) -> Iterator[Record]:
@@ -37,10 +40,16 @@ def _records(path: Path, lines: Iterable[str]) -> Iterator[Record]:
         yield Record(header[0], "".join(parts), header[1])
 
 
-def read_sequences(path: Path) -> list[Record]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with reading(path, "FASTA in UTF-8"), opener(path, "rt", encoding="utf-8-sig") as file:
-        records = list(_records(path, file))
-    if not records:
+def read_sequences(path: Path, *, text: bool = False) -> Iterator[Record]:
+    """For a model of `text`, each line that is not blank is a record, whatever it starts with."""
+    opener, is_empty = gzip.open if path.suffix.lower() == ".gz" else open, True
+    with (
+        reading(path, "text in UTF-8" if text else "FASTA in UTF-8"),
+        opener(path, "rt", encoding="utf-8-sig") as file,
+    ):
+        lines = (Record(str(number), line, number) for number, line in enumerate(file, start=1) if line.strip())
+        for record in lines if text else _records(path, file):
+            is_empty = False
+            yield record
+    if is_empty:
         raise InputError(f"{path}: holds no sequence; expected FASTA, or one sequence a line")
-    return records
