@@ -8,7 +8,7 @@ demo: .venv/.product
 	$(BIN)/trifuse demo
 
 test: .venv/.dev .venv/.tensorrt
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/.dev build/types/trifuse
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ import onnx.version_converter
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from ..engines.errors import InputError, concerning, reading
+from ..engines.errors import InputError, concerning, reading, require
 from ..engines.manifest import InputSpec
 from ..engines.runtime import OnnxRuntime
 from ..plugins import DOMAIN
@@ -48,11 +48,14 @@ def _with_shapes(model: ir.Model, specs: Sequence[InputSpec]) -> ir.Model:
         infer_shapes(each, specs, one_batch)
     if len(readings) == 1:
         return model
-    return max(readings, key=lambda each: sum(not block.obstacle for block in find_blocks(each.clone().graph)))
+    return max(
+        readings, key=lambda each: sum(2 - bool(block.obstacle) for block in find_blocks(each.clone().graph))
+    )
 
 
 def convert_onnx(path: Path, options: Options) -> Draft:
     options.allow_only(*OF_NETWORKS, source="an ONNX file")
+    require("export", "onnx_shape_inference")
     model = _read(path)
     with concerning(path):
         require_fitting_weights(model)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..engines.errors import InputError, reading
+from ..engines.errors import InputError, reading, require
 from ..engines.manifest import format_shape
 
 State = dict[str, Any]
@@ -36,6 +36,7 @@ _HARMLESS: list[Any] = [
 
 def read_saved(path: Path) -> object:
     if path.suffix.lower() == ".safetensors":
+        require("export", "safetensors")
         from safetensors.torch import load_file
 
         with reading(path, "a safetensors file"):

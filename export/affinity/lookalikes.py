@@ -1,4 +1,4 @@
-"""Concatenations of repeated queries and keys in which no block was found, so that they can still be listed."""
+"""Concatenations and sums of repeated queries and keys in which no block was found, to be listed too."""
 
 from collections.abc import Container, Iterator
 
@@ -18,14 +18,14 @@ def _is_repeated(value: ir.Value) -> bool:
     return node is not None and op_type(node) in ("Expand", "Tile")
 
 
-def _repeats_two_ways(concat: ir.Node) -> bool:
+def _repeats_two_ways(join: ir.Node) -> bool:
     """Whether two inputs are each repeated along an axis on which the other varies."""
     views = []
-    for term in summands(concat):
+    for term in summands(join):
         while (node := term.source.producer()) and (move := moved(node)):
             term = move(term)
         views += [] if term.is_constant else [term.axes]
-    columns = aligned(contiguous([elements(concat.outputs[0])]), *views)
+    columns = aligned(contiguous([elements(join.outputs[0])]), *views)
     varying = [
         {index for index, column in enumerate(columns) if column[1 + view].stride} for view in range(len(views))
     ]
@@ -47,9 +47,9 @@ def _what_follows(value: ir.Value) -> str:
 
 
 def lookalikes(graph: ir.Graph, explained: Container[ir.Value]) -> Iterator[tuple[ir.Node, str]]:
-    """Each such Concat with the reason."""
+    """Each such node with the reason."""
     for node in graph:
-        if op_type(node) != "Concat" or node.outputs[0] in explained:
+        if op_type(node) not in ("Concat", "Add") or node.outputs[0] in explained:
             continue
         if node.outputs[0].dtype == ir.DataType.INT64 or sum(map(_is_repeated, operands(node))) < 2:
             continue

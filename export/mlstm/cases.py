@@ -63,7 +63,7 @@ def encoder_cases(checkpoint: Checkpoint, own: Path | None) -> list[Case]:
     return [
         seeded("one step", [1], {}),
         ragged,
-        seeded("resumed", [5, 9, 1, 9, 3], {"h0": ragged.outputs["h_state"], "c0": ragged.outputs["c_state"]}),
+        seeded("resumed", [12, 20, 9, 20, 11], {"h0": ragged.outputs["h_state"], "c0": ragged.outputs["c_state"]}),
         seeded("long", [200], {}),
         case(REAL_CASE, np.array([list(each.ljust(max(lengths), b"\0")) for each in real]), lengths, {}),
     ]

@@ -67,7 +67,7 @@ def test_lower_precision_on_real_proteins(unirep_weights, tmp_path, precision, l
     model = load(export(unirep_weights, tmp_path / "b", precision=precision).path)
     proteins = [record.sequence for record in read_sequences(fasta)]
     h_avg = model.embed(proteins).h_avg
-    assert 1e-5 < relative_l2(h_avg, np.load(data(f"unirep/unirep_{hidden}.npz"))["h_avg"], axis=1) < limit
+    assert 1e-5 < relative_l2(h_avg, np.load(data(f"unirep/unirep_{hidden}.npz"))["h_avg"]) < limit
     assert relative_l2(model.embed(proteins[1:2]).h_avg, h_avg[1:2]) < 1e-5
 
 
