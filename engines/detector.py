@@ -1,7 +1,8 @@
 """A loaded detector: a frame in, boxes out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -25,15 +26,19 @@ class Detections:
         return len(self.scores)
 
     @classmethod
-    def from_slots(cls, outputs: Arrays) -> "Detections":
-        """The first frame of the graph's fixed-shape outputs."""
-        count, candidates, slots = outputs["count"][0], outputs["candidates"][0], outputs["scores"].shape[1]
+    def from_slots(cls, outputs: Arrays, frame: int = -1) -> "Detections":
+        """One frame of the graph's fixed-shape outputs."""
+        count, candidates, slots = (
+            outputs["count"][frame],
+            outputs["candidates"][frame],
+            outputs["scores"].shape[1],
+        )
         if candidates > slots:
             raise InputError(
                 f"{candidates} candidates score above the threshold, and the graph holds {slots}; "
                 "raise the score threshold"
             )
-        return cls(*(outputs[name][0, :count].copy() for name in ("boxes", "scores", "class_ids")))
+        return cls(*(outputs[name][frame, :count].copy() for name in ("boxes", "scores", "class_ids")))
 
 
 class Detector(Model):
@@ -58,11 +63,29 @@ class Detector(Model):
         inputs = {"image": batch, "score_threshold": score_threshold, "iou_threshold": iou_threshold}
         return Detections.from_slots(self.run(inputs, stream=stream))
 
+    def detect_batch(
+        self, images: Iterable[Any], score_threshold: float | None = None, iou_threshold: float | None = None
+    ) -> list[Detections]:
+        """Frames of one size that follow each other run together, as many as the bundle's range allows."""
+        spec, found = self.manifest.input("image"), list[Detections]()
+        thresholds = {"score_threshold": score_threshold, "iou_threshold": iou_threshold}
+        for _, alike in groupby(map(np.asarray, images), key=lambda frame: (frame.shape, frame.dtype)):
+            while frames := list(islice(alike, spec.max[0])):
+                outputs = self.run(
+                    {"image": np.stack(frames + frames[:1] * (spec.min[0] - len(frames))), **thresholds}
+                )
+                found += [Detections.from_slots(outputs, index) for index in range(len(frames))]
+        return found
+
     def label(self, class_id: int) -> str:
         """The class's name, or its number if the bundle has no names."""
         return self.manifest.labels[class_id] if self.manifest.labels else str(class_id)
 
     def _validate(self, inputs: Mapping[str, Any]) -> None:
-        for name in self._validated_by_value:
-            if not 0 <= float(inputs[name]) <= 1:
-                raise InputError(f"{name} must be from 0 to 1, got {inputs[name]:g}")
+        self.require_thresholds(**{name: float(inputs[name]) for name in self._validated_by_value})
+
+    @staticmethod
+    def require_thresholds(**thresholds: float | None) -> None:
+        for name, threshold in thresholds.items():
+            if threshold is not None and not 0 <= threshold <= 1:
+                raise InputError(f"{name} must be from 0 to 1, got {threshold:g}")

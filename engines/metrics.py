@@ -14,9 +14,11 @@ TENSOR_TOLERANCE = 1e-4
 HALF_TOLERANCE = 1e-2
 # For h_avg, and for the outputs of single steps, in which errors do not average out.
 ENCODER_TOLERANCES = {"fp32": (1e-4, 1e-4), "fp16": (5e-3, 5e-2), "int8": (5e-2, 0.5)}
-DETECTION_TOLERANCES = {"boxes": 1e-4, "scores": 1e-3}
-# A runtime's sigmoid is good to about 1e-7 absolute, so fainter scores are compared as if this large.
-SCORE_FLOOR = 1e-3
+DETECTION_TOLERANCES = {
+    "fp32": {"boxes": 1e-4, "scores": 1e-3},
+    "fp16": {"boxes": 2e-2, "scores": 0.1},
+    "int8": {"boxes": 0.1, "scores": 0.5},
+}
 
 
 def relative_error(actual: Array, expected: Array, *, by_row: bool = False) -> float:
@@ -39,9 +41,11 @@ def relative_error(actual: Array, expected: Array, *, by_row: bool = False) -> f
     )
 
 
-def score_gap(scores: Array, others: Array | float) -> Array:
-    """How far `scores` lie above `others`, in the unit of the score tolerance."""
-    gap: Array = (scores - others) / np.maximum(np.maximum(scores, others), SCORE_FLOOR)
+def score_gap(
+    scores: Array, others: Array | float, tolerances: Mapping[str, float] = DETECTION_TOLERANCES["fp32"]
+) -> Array:
+    """How far `scores` lie above `others`, relatively. Those fainter than the tolerance count as that large."""
+    gap: Array = (scores - others) / np.maximum(np.maximum(scores, others), tolerances["scores"])
     return gap
 
 
@@ -54,14 +58,21 @@ def detection_errors(
 ) -> dict[str, float]:
     """The worst box and score errors, with each detection of either side matched to its own on the other.
 
-    A detection whose score is within the tolerance of the threshold may be missing on the other side.
+    A detection whose score is within the tolerance of the threshold may be missing on the other side. If
+    `expected` goes on below the threshold, every actual one must be among those, and there must be some.
     """
     errors = {"boxes": 0.0, "scores": 0.0}
     if np.isnan(actual.boxes).any() or np.isnan(actual.scores).any() or (np.diff(actual.scores) > 0).any():
         return dict.fromkeys(errors, WRONG)
+    goes_below = bool((expected.scores < score_threshold).any())
+    if goes_below and not len(actual):
+        return dict.fromkeys(errors, WRONG)
     for one, other in ((expected, actual), (actual, expected)):
-        free = np.ones(len(other), bool)
-        for index in np.flatnonzero(abs(score_gap(one.scores, score_threshold)) > tolerances["scores"]):
+        free, lead = np.ones(len(other), bool), score_gap(one.scores, score_threshold, tolerances)
+        needed = (
+            lead > tolerances["scores"] if one is expected else goes_below | (abs(lead) > tolerances["scores"])
+        )
+        for index in np.flatnonzero(needed):
             options = np.flatnonzero(free & (other.class_ids == one.class_ids[index]))
             if not len(options):
                 return dict.fromkeys(errors, WRONG)
@@ -69,7 +80,7 @@ def detection_errors(
             scale = np.tile(np.maximum(frame, box[2:] - box[:2]), 2)
             gaps = {
                 "boxes": (abs(other.boxes[options] - box) / scale).max(axis=1),
-                "scores": abs(score_gap(other.scores[options], one.scores[index])),
+                "scores": abs(score_gap(other.scores[options], one.scores[index], tolerances)),
             }
             best = np.argmin(gaps["boxes"] / tolerances["boxes"] + gaps["scores"] / tolerances["scores"])
             free[options[best]] = False

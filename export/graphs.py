@@ -12,7 +12,7 @@ from onnxscript import GraphBuilder, OpBuilder, build_function
 
 from ..engines.errors import InputError
 from ..engines.files import Array
-from ..engines.manifest import InputSpec
+from ..engines.manifest import InputSpec, Site
 from ..plugins import DOMAIN, Contract
 
 # Every TensorRT from 10.0 reads opset 18.
@@ -129,6 +129,11 @@ def module_of(node: ir.Node) -> str:
     """The PyTorch module that made the node if the exporter noted it, and else the node's name."""
     scopes = re.findall("'([^']*)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
     return str(scopes[-2] if len(scopes) > 1 and scopes[-2] else node.name or node.outputs[0].name)
+
+
+def fused_sites(model: ir.Model, contract: Contract) -> list[Site]:
+    nodes = [node for node in model.graph if (node.domain, node.op_type) == (DOMAIN, contract.name)]
+    return [Site(contract.name, module_of(node)) for node in nodes]
 
 
 def size(op: OpBuilder, value: ir.Value, axis: int) -> ir.Value:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ..engines.files import Arrays
 from ..engines.runtime import OnnxRuntime
-from ..plugins import DOMAIN, MLSTM
+from ..plugins import CONCAT_AFFINITY, DOMAIN, DOT_AFFINITY, MLSTM
 from .graphs import FLOAT, HALF, STAYS_FP32, serialised
 
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
@@ -21,7 +21,7 @@ _FOLLOWERS = {
 # The peak of a tensor: clear of fp16's subnormal numbers, and with room for inputs 16 times as large.
 _FAINTEST, _LOUDEST = 2.0**-12, 2.0**12
 # The operands that fused ops take in fp16, by place: an affinity's g, and an mLSTM's weights.
-_VALUES, _WEIGHTS = (2,), (4, 5)
+_OPERANDS = {CONCAT_AFFINITY.name: (2,), DOT_AFFINITY.name: (2,), MLSTM.name: (4, 5)}
 
 
 def _floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:
@@ -33,7 +33,7 @@ def _is_mlstm(node: ir.Node) -> bool:
 
 
 def _places(node: ir.Node) -> Sequence[int]:
-    return _WEIGHTS if _is_mlstm(node) else _VALUES if node.domain == DOMAIN else range(len(node.inputs))
+    return _OPERANDS.get(node.op_type, ()) if node.domain == DOMAIN else range(len(node.inputs))
 
 
 def _data(node: ir.Node) -> list[ir.Value]:

@@ -19,6 +19,7 @@ RangeLike = str | Sequence[ShapeLike]
 
 # What a user's own network takes, in whatever form it comes.
 OF_NETWORKS = ("example_inputs", "inputs", "dynamic", "precision")
+OF_DETECTORS = ("names", "dynamic", "precision", "calibrate")
 _FLAGS = {"inputs": "--input", "example_inputs": "example_inputs"}
 
 
@@ -85,7 +86,7 @@ class Options:
     def half(self) -> bool:
         """For a user's own network."""
         if self.precision == "int8":
-            raise InputError("--precision int8 applies only to an mLSTM checkpoint; use fp16")
+            raise InputError("--precision int8 applies only to a detector or an mLSTM checkpoint; use fp16")
         return self.precision == "fp16"
 
     def allow_only(self, *allowed: str, source: str) -> None:

@@ -1,8 +1,11 @@
 """Which kind of source this is, and so which converter takes it."""
 
+import copy
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from torch import nn
@@ -14,10 +17,11 @@ from .factory import module_from_factory
 from .mlstm.checkpoints.stored import may_be_checkpoint
 from .mlstm.convert import convert_checkpoint
 from .onnx_source import convert_onnx
-from .options import OF_NETWORKS, Options
+from .options import OF_DETECTORS, OF_NETWORKS, Options
 from .program_source import convert_pt2
 from .torch_source import convert_module
-from .yolo.convert import convert_darknet
+from .yolo import YoloDetector
+from .yolo.convert import convert_darknet, convert_detector
 
 Source = nn.Module | PathLike
 
@@ -40,16 +44,25 @@ def source_name(source: Source) -> str:
     return Path(source).name
 
 
+def _convert_module(module: nn.Module, options: Options) -> Draft:
+    # On a GPU, TF32 would blur the reference.
+    if any(tensor.device.type != "cpu" for tensor in chain(module.parameters(), module.buffers())):
+        module = copy.deepcopy(module).cpu()
+    if isinstance(module, YoloDetector):
+        options.allow_only(*OF_DETECTORS, source="a YoloDetector")
+        return convert_detector(module, options)
+    options.allow_only(*OF_NETWORKS, source="a module")
+    return convert_module(module, options)
+
+
 def convert(source: Source, options: Options) -> Draft:
     if isinstance(source, nn.Module):
-        options.allow_only(*OF_NETWORKS, source="a module")
-        return convert_module(source, options)
+        return _convert_module(source, options)
     path = Path(source)
     if not path.exists():
         if not _FACTORY.fullmatch(str(source)):
             raise InputError(f"{path}: no such file; give {_FORMS}")
-        options.allow_only("weights", *OF_NETWORKS, source="a factory")
-        return convert_module(module_from_factory(str(source), options.weights), options)
+        return _convert_module(module_from_factory(str(source), options.weights), replace(options, weights=None))
     suffix = path.suffix.lower()
     if suffix in _BY_SUFFIX:
         return _BY_SUFFIX[suffix](path, options)

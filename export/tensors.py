@@ -27,6 +27,7 @@ from .graphs import TOPK_LIMIT, define
 from .half import to_half
 from .mlstm.embedded import define_layers
 from .tensor_cases import format_feed, reference_case, seeded_feed, seeded_feeds
+from .yolo.embedded import define_heads
 
 IN_PIECES = " in pieces"
 # The original holds about three tensors of pairs at once. A fixed limit gives every machine the same bundle.
@@ -105,7 +106,7 @@ def tensors_draft(
     assumptions = model.meta.get(ASSUMPTIONS, [])
     model = model.clone()  # a branch that the optimiser dropped still counts as a reader in the original
     precision = "fp16" if half else "fp32"
-    layers = define_layers(model, precision)
+    layers = define_layers(model, precision) + define_heads(model)
     outcomes = fuse_blocks(model)
     fused = [each for each in outcomes if not each.site.reason]
     largest = input_lengths(model, [spec.max for spec in specs])

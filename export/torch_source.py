@@ -1,12 +1,10 @@
 """A user's `nn.Module`: traced, with its non-local blocks fused."""
 
-import copy
 import inspect
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 
 import torch
 from torch import nn
@@ -24,6 +22,7 @@ from .outputs import outputs_of
 from .tensor_cases import format_feed, input_specs, seeded_feeds
 from .tensors import IN_PIECES, tensors_draft
 from .tracing import evaluating, trace
+from .yolo.embedded import fusing_heads
 
 
 def _input_names(module: nn.Module, options: Options) -> list[str]:
@@ -52,7 +51,7 @@ def _draft(module: nn.Module, specs: Sequence[InputSpec], examples: Arrays, half
         for feed in seeded_feeds(specs, examples).values()
         if all(feed[spec.name].shape[axis] > 1 for spec in specs for axis in spec.dynamic_axes)
     )
-    with fusing_layers(module):
+    with fusing_layers(module), fusing_heads(module):
         model = trace(module, {name: torch.from_numpy(array) for name, array in traced.items()}, specs)
     with evaluating(module):
         return tensors_draft(model, specs, examples, partial(outputs_of, module), half)
@@ -86,9 +85,6 @@ def _check_shrunk(module: nn.Module, specs: Sequence[InputSpec]) -> None:
 
 
 def convert_module(module: nn.Module, options: Options) -> Draft:
-    # On a GPU, TF32 would blur the reference.
-    if any(tensor.device.type != "cpu" for tensor in chain(module.parameters(), module.buffers())):
-        module = copy.deepcopy(module).cpu()
     names = _input_names(module, options)
     tensors = dict(zip(names, options.example_inputs, strict=False))
     declared: dict[str, tuple[str, Shape | None]] = dict.fromkeys(names, ("float32", None))

@@ -2,8 +2,9 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr
+from functools import partial
 from io import StringIO
 from typing import Any
 
@@ -47,6 +48,28 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(disabled)
+
+
+@contextmanager
+def standing_in(
+    module: nn.Module, kind: type[nn.Module], method: str, stand_in: Callable[..., Any], *rests_on: str
+) -> Iterator[None]:
+    """Replace a method in every part of that kind, unless it has its own of that one or of those it `rests_on`."""
+    parts = [
+        part
+        for part in module.modules()
+        if isinstance(part, kind)
+        and all(
+            getattr(getattr(part, name), "__func__", None) is getattr(kind, name) for name in (method, *rests_on)
+        )
+    ]
+    for part in parts:
+        vars(part)[method] = partial(stand_in, part)
+    try:
+        yield
+    finally:
+        for part in parts:
+            del vars(part)[method]
 
 
 def _mish(x: Any) -> Any:

@@ -79,13 +79,15 @@ MLSTM_INT8 = Contract(
     outputs=MLSTM.outputs,
 )
 
-# One head, whose channels are anchor-major: x, y, w, h, objectness, classes. Anchors (w, h) and boxes
-# (x1, y1, x2, y2) are fractions of the picture. Boxes come by row, then column, then anchor.
+# One head, whose channels are anchor-major: x, y, w, h, objectness, classes. Anchors (w, h), the stride (x, y)
+# and boxes (x1, y1, x2, y2) are in pixels. Boxes come by row, then column, then anchor.
 GRID_SENSITIVE_DECODE = Contract(
     "GridSensitiveDecode",
     inputs=(
         Operand("head", "float32", ("batch", "channels", "rows", "columns")),
         Operand("anchors", "float32", ("anchors", 2)),
+        Operand("stride", "float32", (2,)),
+        Operand("squared", "bool", ()),
         Operand("alpha", "float32", ()),
     ),
     outputs=(

@@ -5,7 +5,7 @@ python -m trifuse.tools.benchmarks DATA [affinity] [growth] [mlstm] [yolo]
 
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import distribution
@@ -20,13 +20,13 @@ from torch import Tensor, nn
 from ..engines import ParityError, load
 from ..engines.files import Array
 from ..engines.metrics import ENCODER_TOLERANCES, TENSOR_TOLERANCE, relative_error
+from ..engines.pictures import read_picture
 from ..engines.sequences import read_sequences
 from ..engines.timing import milliseconds, side_by_side
 from ..export import export
 from .demo_models import plain_session
-from .pictures import read_picture
 from .running import run
-from .samples import seeded, with_seeded_weights
+from .samples import seeded, with_seeded_weights, write_darknet_weights
 from .terminal import table
 
 
@@ -137,10 +137,10 @@ def _mlstm(data: Path, folder: Path) -> Iterator[Race]:
         yield from (race(f"UniRep-{hidden}, {name}", models, theirs, each) for name, each in workloads.items())
 
 
-def _opencv_best_box(network: Any, frame: Array) -> Array:
+def _opencv_best_box(network: Any, side: int, frame: Array) -> Array:
     import cv2
 
-    network.setInput(cv2.dnn.blobFromImage(frame, 1 / 255, (320, 320)))
+    network.setInput(cv2.dnn.blobFromImage(frame, 1 / 255, (side, side)))
     rows = np.concatenate(network.forward(network.getUnconnectedOutLayersNames()))
     rows = rows[rows[:, 4] > 0.25]
     index, class_ids = np.nonzero(rows[:, 5:] > 0.25)
@@ -149,27 +149,41 @@ def _opencv_best_box(network: Any, frame: Array) -> Array:
     kept = cv2.dnn.NMSBoxesBatched(
         boxes.tolist(), rows[index, 5 + class_ids].tolist(), class_ids.tolist(), 0.25, 0.45
     )
-    best = boxes[kept[0]]
-    return np.array([*best[:2], *(best[:2] + best[2:])], np.float32)
+    best = boxes[list(kept[:1])]
+    return np.hstack([best[:, :2], best[:, :2] + best[:, 2:]]).astype(np.float32)
 
 
 def _yolo(data: Path, folder: Path) -> Iterator[Race]:
     import cv2
 
-    cfg, weights = (data / f"darknet/nano-coco/nano-coco.{suffix}" for suffix in ("cfg", "weights"))
-    model = load(export(cfg, folder / "nano", weights=weights).path)
-    network = cv2.dnn.readNetFromDarknet(str(cfg), str(weights))
-    photo = read_picture(data / "darknet/photos/dog.jpg")
+    photos = data / "darknet/photos"
 
-    def race(size: tuple[int, int]) -> Race:
-        frame = cv2.resize(photo, size)
-        peers = {"OpenCV DNN": partial(_opencv_best_box, network, frame)}
-        # OpenCV resizes differently from Darknet, so its best box is only nearly the same.
-        return Race(
-            f"nano-coco, {size[0]}x{size[1]} frame", {"": Ours(lambda: model.detect(frame).boxes[0], 0.03)}, peers
-        )
+    def races(
+        cfg: Path, weights: Path, side: int, sizes: Sequence[tuple[int, int]], tolerance: float | None
+    ) -> Iterator[Race]:
+        models = {
+            each: load(export(cfg, folder / each, weights=weights, precision=each, calibrate=photos).path)
+            for each in ("fp32", "int8")
+        }
+        network = cv2.dnn.readNetFromDarknet(str(cfg), str(weights))
+        for size in sizes:
+            frame = cv2.resize(read_picture(photos / "dog.jpg"), size)
+            ours = {
+                name: Ours(partial(lambda each, x: each.detect(x).boxes[:1], model, frame), tolerance)
+                for name, model in models.items()
+            }
+            yield Race(
+                f"{cfg.stem}, {size[0]}x{size[1]} frame",
+                ours,
+                {"OpenCV DNN": partial(_opencv_best_box, network, side, frame)},
+            )
 
-    return map(race, ((320, 240), (768, 576), (1920, 1080)))
+    # OpenCV resizes differently from Darknet, so its best box is only nearly the same. Seeded weights have none.
+    nano = data / "darknet/nano-coco/nano-coco.cfg"
+    yield from races(nano, nano.with_suffix(".weights"), 320, ((320, 240), (768, 576), (1920, 1080)), 0.03)
+    for name, side in (("yolov4-tiny", 416), ("yolov4", 608)):
+        cfg = data / f"darknet/cfgs/{name}.cfg"
+        yield from races(cfg, write_darknet_weights(cfg, folder / "weights"), side, [(768, 576)], None)
 
 
 _METHODS = {"affinity": _affinity, "growth": _growth, "mlstm": _mlstm, "yolo": _yolo}

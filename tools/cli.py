@@ -49,8 +49,10 @@ def export(
         list[str] | None, Option("--input", metavar="NAME=1x3x224x224", help="A fixed shape.")
     ] = None,
     dynamic: Annotated[list[str] | None, Option(metavar="NAME=MIN:OPT:MAX", help="A range of shapes.")] = None,
-    precision: Annotated[str, Option(metavar="fp32|fp16|int8", help="int8 is for an mLSTM checkpoint.")] = "fp32",
-    calibrate: Annotated[Path | None, Option(help="For an mLSTM: sequences to measure the error on.")] = None,
+    precision: Annotated[
+        str, Option(metavar="fp32|fp16|int8", help="int8 is for a detector or an mLSTM.")
+    ] = "fp32",
+    calibrate: Annotated[Path | None, Option(help="Pictures for int8, or an mLSTM's test sequences.")] = None,
 ) -> None:
     """Write a model as a bundle with a fused graph, if that graph passes its parity check."""
     shapes, ranges = _by_name("--input", inputs), _by_name("--dynamic", dynamic)
@@ -117,11 +119,13 @@ def check(
 @app.command()
 def run(
     bundle: BundlePath,
-    inputs: Annotated[list[Path], Argument(help="Pictures or folders of them; FASTA; or .npy and .npz files.")],
+    inputs: Annotated[list[Path], Argument(help="Pictures, videos or folders; FASTA; or .npy and .npz files.")],
     output: Annotated[Path, Option("--output", "-o", help="JSON for a detector, otherwise .npz.")],
     backend: Backend = "auto",
     score_threshold: Annotated[float | None, Option(help="For a detector; 0.25 if not given.")] = None,
     iou_threshold: Annotated[float | None, Option(help="For a detector; 0.45 if not given.")] = None,
+    draw: Annotated[Path | None, Option(metavar="DIR", help="For a detector: draw the boxes here.")] = None,
+    format: Annotated[str, Option(metavar="json|coco", help="For a detector; coco is for pycocotools.")] = "json",
     per_position: Annotated[bool, Option("--per-position", help="For an encoder: add h at every step.")] = False,
     log_likelihood: Annotated[
         bool, Option("--log-likelihood", help="For an encoder: add its head's score.")
@@ -139,6 +143,8 @@ def run(
             backend=backend,
             score_threshold=score_threshold,
             iou_threshold=iou_threshold,
+            draw=draw,
+            format=format,
             per_position=per_position,
             log_likelihood=log_likelihood,
             skip_invalid=skip_invalid,

@@ -22,7 +22,6 @@ from ..export.affinity import NonLocalBlock
 from ..export.mlstm.checkpoints import read_checkpoint
 from ..export.mlstm.checkpoints.unirep import VOCABULARY
 from ..export.tracing import trace
-from ..export.yolo import YoloDetector
 from ..export.yolo.cases import seeded_picture
 from ..export.yolo.convert import read_detector
 from .samples import seeded, small_detector_cfg, with_seeded_weights, write_darknet_weights, write_unirep
@@ -97,15 +96,6 @@ def _mlstm(folder: Path) -> Contest:
     )
 
 
-class _Decoded(nn.Module):
-    def __init__(self, detector: YoloDetector) -> None:
-        super().__init__()
-        self.detector = detector
-
-    def forward(self, resized: Tensor) -> tuple[Tensor, Tensor]:
-        return self.detector.decode(resized)
-
-
 def _yolo(folder: Path) -> Contest:
     cfg = folder / "small.cfg"
     cfg.write_text(small_detector_cfg())
@@ -113,10 +103,13 @@ def _yolo(folder: Path) -> Contest:
     bundle = export(cfg, folder / "yolo", weights=weights).path
     detector, _ = read_detector(cfg, weights)
     image = seeded_picture(480, 640, seed=0)
-    network = plain_session(_Decoded(detector), resized=detector.resize(image))
+    network = plain_session(detector.network, x=detector.resize(image))
 
     def decoded() -> list[Tensor]:
-        return [torch.from_numpy(each) for each in network(resized=detector.resize(image).contiguous().numpy())]
+        boxes, scores = (
+            torch.from_numpy(each[0]) for each in network(x=detector.resize(image).contiguous().numpy())
+        )
+        return [boxes / torch.tensor(detector.input_size[::-1] * 2), scores]
 
     threshold = float(decoded()[1].flatten().topk(31).values[-2:].mean())
 

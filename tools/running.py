@@ -1,10 +1,9 @@
 """`run`: files in, one file of results out."""
 
-import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -12,29 +11,8 @@ from ..engines import Detector, Encoder, InputError, Model, load
 from ..engines.bundle import PathLike
 from ..engines.errors import concerning, reading
 from ..engines.files import Arrays, read_npz, replacing, write_npz
+from .detection import DetectOptions, detect_in_files
 from .embedding import EmbedOptions, embed_files
-from .pictures import find_pictures, read_picture
-
-
-def _detect(model: Detector, paths: Sequence[Path], file: IO[bytes], **thresholds: float | None) -> str:
-    results: dict[str, list[dict[str, Any]]] = {}
-    for key, path in find_pictures(paths).items():
-        picture = read_picture(path)
-        with concerning(path):
-            found = model.detect(picture, **thresholds)
-        results[key] = [
-            {
-                "class_id": class_id,
-                "name": model.label(class_id),
-                "score": round(score, 6),
-                "xyxy": [round(side, 3) for side in box],
-            }
-            for class_id, score, box in zip(
-                found.class_ids.tolist(), found.scores.tolist(), found.boxes.tolist(), strict=True
-            )
-        ]
-    file.write(json.dumps(results, indent=1).encode() + b"\n")
-    return f"{sum(map(len, results.values()))} detections in {len(results)} pictures"
 
 
 def _read_tensors(path: Path, names: Sequence[str]) -> Arrays:
@@ -78,6 +56,8 @@ def run(
     backend: str = "auto",
     score_threshold: float | None = None,
     iou_threshold: float | None = None,
+    draw: PathLike | None = None,
+    format: str = "json",
     per_position: bool = False,
     log_likelihood: bool = False,
     skip_invalid: bool = False,
@@ -86,15 +66,16 @@ def run(
 ) -> str:
     """Run the bundle on files, write `output` whole or not at all, and return a line on what was done.
 
-    For an encoder, `progress` hears the part that is done, and `skipped` the reason for each record left out.
+    `progress` hears the part that is done, and `skipped` the reason for each record or picture left out. If a
+    picture fails, the rest are written, and then that is an error.
     """
     paths = [Path(inputs)] if isinstance(inputs, str | os.PathLike) else [Path(each) for each in inputs]
     if not paths:
         raise InputError("no input file was given")
     with load(bundle, backend) as model:
-        is_detector = isinstance(model, Detector)
-        if not is_detector and (score_threshold, iou_threshold) != (None, None):
-            raise InputError(f"{bundle}: thresholds apply only to a detector")
+        is_detector, failures = isinstance(model, Detector), list[str]()
+        if not is_detector and (score_threshold, iou_threshold, draw, format) != (None, None, None, "json"):
+            raise InputError(f"{bundle}: thresholds, --draw and --format apply only to a detector")
         if not isinstance(model, Encoder) and (per_position or log_likelihood or skip_invalid):
             raise InputError(
                 f"{bundle}: --per-position, --log-likelihood and --skip-invalid apply only to an encoder"
@@ -102,10 +83,19 @@ def run(
         _require_harmless(Path(output), ".json" if is_detector else ".npz", Path(bundle), paths)
         with replacing(Path(output)) as file:
             if is_detector:
-                done = _detect(model, paths, file, score_threshold=score_threshold, iou_threshold=iou_threshold)
+                folder = None if draw is None else Path(draw)
+                done, failures = detect_in_files(
+                    model, paths, file, DetectOptions(score_threshold, iou_threshold, format, folder, progress)
+                )
             elif isinstance(model, Encoder):
                 options = EmbedOptions(per_position, log_likelihood, skip_invalid, skipped, progress)
                 done = embed_files(model, paths, file, Path(output).resolve().parent, options)
             else:
                 done = _compute(model, paths, file)
-        return f"{output}: {done}, on {model.backend}"
+    if skipped:
+        for reason in failures:
+            skipped(reason)
+    if failures:
+        first = "" if skipped else f", first {failures[0]}"
+        raise InputError(f"{output}: has {done}, but {len(failures)} of the files failed{first}")
+    return f"{output}: {done}, on {model.backend}"

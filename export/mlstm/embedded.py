@@ -1,8 +1,6 @@
 """`MLSTM` layers inside a user's own network, traced as the fused op and not step by step."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager
 
 import onnx_ir as ir
 import torch
@@ -10,7 +8,8 @@ from torch import Tensor, nn
 
 from ...engines.manifest import Site
 from ...plugins import DOMAIN, MLSTM
-from ..graphs import module_of
+from ..graphs import fused_sites
+from ..tracing import standing_in
 from . import reference
 from .graph import define_mlstm
 
@@ -36,30 +35,12 @@ def _as_one_node(
     return h_steps, (torch.where(running[:, 0], h, h0), torch.where(running[:, 0], c, c0))
 
 
-@contextmanager
-def fusing_layers(module: nn.Module) -> Iterator[None]:
-    """A subclass with a step or a recurrence of its own computes something else, and is traced as it is."""
-    layers = [
-        each
-        for each in module.modules()
-        if isinstance(each, reference.MLSTM)
-        and all(
-            getattr(getattr(each, name), "__func__", None) is getattr(reference.MLSTM, name)
-            for name in ("step", "recurrence")
-        )
-    ]
-    for layer in layers:
-        vars(layer)["recurrence"] = partial(_as_one_node, layer)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)["recurrence"]
+def fusing_layers(module: nn.Module) -> AbstractContextManager[None]:
+    return standing_in(module, reference.MLSTM, "recurrence", _as_one_node, "step")
 
 
 def define_layers(model: ir.Model, precision: str) -> list[Site]:
     """Give the traced nodes their body."""
-    nodes = [node for node in model.graph if (node.domain, node.op_type) == (DOMAIN, MLSTM.name)]
-    if nodes:
+    if sites := fused_sites(model, MLSTM):
         define_mlstm(model, precision)
-    return [Site(MLSTM.name, module_of(node)) for node in nodes]
+    return sites

@@ -1,5 +1,6 @@
 """Detectors with Grid Sensitive decoding."""
 
-from .reference import GridSensitiveDecode, YoloDetector
+from .detector import YoloDetector
+from .reference import GridSensitiveDecode, GridSensitiveHead
 
-__all__ = ["GridSensitiveDecode", "YoloDetector"]
+__all__ = ["GridSensitiveDecode", "GridSensitiveHead", "YoloDetector"]

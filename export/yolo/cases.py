@@ -4,6 +4,7 @@ A trained model finds nothing in a made-up picture at the usual threshold, and t
 agree. So each case lowers the threshold until a chosen number of candidates pass it.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,19 +16,21 @@ from ...engines.bundle import Case
 from ...engines.errors import InputError
 from ...engines.manifest import InputSpec
 from ...engines.metrics import DETECTION_TOLERANCES, score_gap
+from .detector import YoloDetector, overlap, ranked_candidates
 from .nms import SLOTS
-from .reference import YoloDetector, overlap, ranked_candidates
 
-_MARGIN = 2 * DETECTION_TOLERANCES["scores"]
+_DEEPEST = 8000  # candidates
+_LONGEST = 1024  # side of a picture that is stored in the bundle
 _IOU_THRESHOLD = 0.45
 _NO_SUPPRESSION = 2.0
 _FEWEST_WORTH_SUPPRESSING = 8
 
 
 class _Aim(NamedTuple):
-    sides: tuple[int, int]
+    sides: Sequence[int]
     candidates: int
     suppress: bool
+    picture: Tensor | None = None
 
 
 # Together they reach each size of the graph's suppression matrix. Among many candidates some pair is always
@@ -55,50 +58,80 @@ def seeded_picture(height: int, width: int, seed: int) -> Tensor:
     return (torch.sigmoid(picture) * 255).to(torch.uint8).permute(1, 2, 0).contiguous()
 
 
-def _decided(boxes: Tensor, scores: Tensor, class_ids: Tensor, beta: float | None) -> int:
+def _margin(tolerances: Mapping[str, float]) -> float:
+    """How far apart two scores must be if each may be off by the tolerance."""
+    return 1 - (1 - tolerances["scores"]) ** 2
+
+
+def _decided(
+    boxes: Tensor, scores: Tensor, class_ids: Tensor, beta: float | None, tolerances: Mapping[str, float]
+) -> int:
     """How many of the ranked candidates come before one whose suppression a rounding error could turn."""
     for rank in range(1, len(boxes)):
         rivals = class_ids[:rank] == class_ids[rank]
         excess = (overlap(boxes[rank], boxes[:rank][rivals], beta) - _IOU_THRESHOLD).numpy()
-        tied = score_gap(scores[:rank][rivals].numpy(), float(scores[rank])) < _MARGIN
-        if ((abs(excess) < 1e-3) | (tied & (excess > 0))).any():
+        tied = score_gap(scores[:rank][rivals].numpy(), float(scores[rank]), tolerances) < _margin(tolerances)
+        if ((abs(excess) < tolerances["scores"]) | (tied & (excess > 0))).any():
             return rank
     return len(boxes)
 
 
-def _case(detector: YoloDetector, name: str, aim: _Aim, image: Tensor) -> Case | None:
-    boxes, scores = detector.decode(detector.resize(image))
+def _case(
+    detector: YoloDetector, name: str, aim: _Aim, images: Tensor, tolerances: Mapping[str, float]
+) -> Case | None:
+    """Of the last of `images`."""
+    boxes, scores = detector.decode(images[-1])
     if scores.isnan().any() or not boxes.isfinite().all():
         raise InputError("the network itself gives NaN or infinity; check that the weights belong to this cfg")
     best = scores.flatten().topk(min(aim.candidates + 1, scores.numel())).values
     threshold, iou_threshold = float(best[-1]), _NO_SUPPRESSION
     if aim.suppress:
-        decided = _decided(*ranked_candidates(boxes, scores, threshold), detector.beta)
+        decided = _decided(*ranked_candidates(boxes, scores, threshold), detector.beta, tolerances)
         if decided >= _FEWEST_WORTH_SUPPRESSING:
             threshold, iou_threshold = float(best[decided]), _IOU_THRESHOLD
 
-    stands_out = score_gap(best[:1].numpy(), threshold)[0] > _MARGIN
-    might_overflow = np.count_nonzero(score_gap(scores.numpy(), threshold) > -_MARGIN) > SLOTS
-    if not stands_out or might_overflow:
+    # In a lower precision the ranks near the threshold change, so the reference goes on far below it.
+    is_rough = tolerances["scores"] > DETECTION_TOLERANCES["fp32"]["scores"] and iou_threshold == _NO_SUPPRESSION
+    floor = float(scores.flatten().topk(min(_DEEPEST, scores.numel())).values[-1]) if is_rough else threshold
+    fine = _margin(DETECTION_TOLERANCES["fp32"])
+    stands_out = score_gap(best[:1].numpy(), threshold)[0] > fine
+    if not stands_out or np.count_nonzero(score_gap(scores.numpy(), threshold) > -fine) > SLOTS:
         return None
     inputs = {
-        "image": image[None].numpy(),
+        "image": images.numpy(),
         "score_threshold": np.array(threshold, np.float32),
         "iou_threshold": np.array(iou_threshold, np.float32),
     }
-    outputs = detector.select(image, boxes, scores, threshold, iou_threshold)
+    outputs = detector.select(images[-1], boxes, scores, floor, iou_threshold)
     return Case(name, inputs, {key: tensor.numpy() for key, tensor in outputs.items()})
 
 
-@torch.no_grad()
-def detector_cases(detector: YoloDetector, frames: InputSpec) -> list[Case]:
+def detector_cases(
+    detector: YoloDetector,
+    frames: InputSpec,
+    tolerances: Mapping[str, float],
+    own: Sequence[Tensor],
+    made_up: bool,
+) -> list[Case]:
+    """`own` are the user's pictures. A network that is calibrated on those need not hold on `made_up` ones."""
+    is_fp32 = tolerances == DETECTION_TOLERANCES["fp32"]
+    aims = {name: aim for name, aim in _AIMS.items() if made_up and (is_fp32 or aim.suppress)}
+    aims = aims | {f"picture {index + 1}": _Aim(each.shape[:2], 48, False, each) for index, each in enumerate(own)}
     cases = []
-    for seed, (name, aim) in enumerate(_AIMS.items()):
-        height, width = np.clip(aim.sides, frames.min[1:3], frames.max[1:3]).tolist()
-        cases.append(_case(detector, name, aim, seeded_picture(height, width, seed)))
+    for seed, (name, aim) in enumerate(aims.items()):
+        height, width = np.clip(
+            aim.sides, frames.min[1:3], np.minimum(frames.max[1:3], np.maximum(frames.min[1:3], _LONGEST))
+        ).tolist()
+        if aim.picture is None:
+            image = seeded_picture(height, width, seed)
+        else:
+            image = functional.interpolate(aim.picture.permute(2, 0, 1)[None], (height, width))[0].permute(1, 2, 0)
+        # The first case fills a batch, with mirror images before the one that is judged.
+        batch = frames.min[0] if seed else max(frames.min[0], min(frames.max[0], 3))
+        cases.append(_case(detector, name, aim, torch.stack([*[image.flip(1)] * (batch - 1), image]), tolerances))
     if not any(cases):
         raise InputError(
             "the network scores its best boxes alike, so no check of its graph could fail; "
-            "are the weights trained?"
+            "are the weights trained, and do any pictures for --calibrate show its objects?"
         )
     return [case for case in cases if case]

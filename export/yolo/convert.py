@@ -1,39 +1,53 @@
-"""A Darknet cfg and its weights as a detector bundle."""
+"""A Darknet cfg with its weights, or a `YoloDetector`, as a detector bundle."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
 from ...engines.errors import InputError, reading
+from ...engines.files import Arrays
 from ...engines.manifest import InputSpec, Site
 from ...engines.metrics import DETECTION_TOLERANCES
+from ...engines.pictures import find_pictures, read_picture
 from ...plugins import GREEDY_NMS, GRID_SENSITIVE_DECODE
 from ..draft import Draft
-from ..options import Options
+from ..half import to_half
+from ..options import OF_DETECTORS, Options
+from ..tracing import evaluating, trace
 from .cases import detector_cases
 from .cfg import Section, read_sections
 from .darknet import read_architecture
-from .graph import detector_graph
-from .heads import assemble_detector, class_count
-from .reference import YoloDetector
+from .detector import YoloDetector
+from .embedded import define_heads, fusing_heads
+from .graph import surround
+from .heads import assemble_detector
+from .int8 import quantised
 from .weights import load_weights
 
+_MOST_PICTURES = 256  # to calibrate on, spread over the folder
 _FRAMES = ((1, 1, 1, 3), (1, 720, 1280, 3), (1, 12288, 12288, 3))
 _THRESHOLDS = {"score_threshold": 0.25, "iou_threshold": 0.45}  # Darknet's
 
 
 def _input_specs(options: Options) -> list[InputSpec]:
     frames = options.dynamic.get("image", _FRAMES)
-    if options.dynamic.keys() - {"image"} or any(len(shape) != 4 or shape[::3] != (1, 3) for shape in frames):
-        raise InputError("a detector's --dynamic is image=MIN:OPT:MAX, each as 1xHEIGHTxWIDTHx3")
+    if options.dynamic.keys() - {"image"} or any(len(shape) != 4 or shape[3] != 3 for shape in frames):
+        raise InputError("a detector's --dynamic is image=MIN:OPT:MAX, each as BATCHxHEIGHTxWIDTHx3")
     thresholds = [InputSpec(name, "float32", (), (), (), default) for name, default in _THRESHOLDS.items()]
     return [InputSpec("image", "uint8", *frames), *thresholds]
 
 
-def _labels(path: Path, classes: int) -> tuple[str, ...]:
+def _labels(path: Path, classes: object) -> tuple[str, ...]:
     with reading(path, "UTF-8 text with one class name a line"):
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     labels = tuple(line.strip() for line in lines if line.strip())
     if len(labels) != classes:
-        raise InputError(f"{path}: names {len(labels)} classes, and the cfg has {classes}; give --names")
+        raise InputError(f"{path}: names {len(labels)} classes, and the model has {classes}; give --names")
     return labels
 
 
@@ -49,17 +63,69 @@ def read_detector(cfg: Path, weights: Path | None) -> tuple[YoloDetector, list[S
     return detector, list(architecture.yolos.values())
 
 
-def convert_darknet(path: Path, options: Options) -> Draft:
-    options.allow_only("weights", "names", "dynamic", source="a Darknet cfg")
-    specs = _input_specs(options)
-    detector, yolos = read_detector(path, options.weights)
-    names = options.names or path.with_suffix(".names")
-    labels = _labels(names, class_count(yolos[-1])) if options.names or names.exists() else None
+def _traced(detector: YoloDetector, frames: InputSpec) -> ir.Model:
+    low, high = ((each[0], detector.channels, *detector.input_size) for each in (frames.min, frames.max))
+    with fusing_heads(detector.network):
+        example = torch.zeros(min(frames.max[0], max(frames.min[0], 2)), *low[1:])
+        model = trace(detector.network, {"resized": example}, [InputSpec("resized", "float32", low, high, high)])
+    ranks = [len(value.shape or ()) for value in model.graph.outputs]
+    if ranks != [3, 3]:
+        raise InputError("a YoloDetector's network must return boxes and scores, as a GridSensitiveHead does")
+    return model
 
+
+def _calibration(options: Options) -> list[Path]:
+    if options.precision == "int8" and options.calibrate is None:
+        raise InputError("--precision int8 needs --calibrate, a folder of pictures like those that it will see")
+    paths = list(find_pictures([options.calibrate]).values()) if options.calibrate else []
+    return paths[:: -(-len(paths) // _MOST_PICTURES) or 1]
+
+
+def convert_detector(detector: YoloDetector, options: Options) -> Draft:
+    specs, paths, precision = _input_specs(options), _calibration(options), options.precision or "fp32"
+    model = _traced(detector, specs[0])
+    classes = list(model.graph.outputs[1].shape or ())[2]
+    labels = _labels(options.names, classes) if options.names else detector.names
+    if labels is not None and len(labels) != classes:
+        raise InputError(f"names: got {len(labels)}, and the network has {classes} classes")
+    sites = [*define_heads(model), Site(GREEDY_NMS.name, "the end")]
+
+    def pictures() -> Iterator[Tensor]:
+        return (torch.tensor(read_picture(path)) for path in paths)
+
+    def feeds(frames: Iterable[Tensor]) -> Iterator[Arrays]:
+        return ({"resized": detector.resize(each).repeat(specs[0].min[0], 1, 1, 1).numpy()} for each in frames)
+
+    tolerances = DETECTION_TOLERANCES[precision]
+    with evaluating(detector):
+        cases = detector_cases(
+            detector, specs[0], tolerances, list(islice(pictures(), 3)), made_up=precision != "int8"
+        )
+    if precision == "fp16":
+        to_half(model, list(feeds(torch.from_numpy(case.inputs["image"][0]) for case in cases)))
+    elif precision == "int8":
+        model = quantised(model, feeds(pictures()))
+    surround(model, detector, specs)
+    return Draft(
+        "detector",
+        model,
+        specs,
+        cases,
+        sites,
+        tolerances,
+        None if labels is None else tuple(labels),
+        precision=precision,
+    )
+
+
+def convert_darknet(path: Path, options: Options) -> Draft:
+    options.allow_only("weights", *OF_DETECTORS, source="a Darknet cfg")
+    detector, yolos = read_detector(path, options.weights)
+    if options.names is None and path.with_suffix(".names").exists():
+        options = replace(options, names=path.with_suffix(".names"))
     sites = [
-        Site(GRID_SENSITIVE_DECODE.name, f"line {yolo.line}, alpha {head.alpha:g}")
-        for yolo, head in zip(yolos, detector.heads, strict=True)
+        Site(GRID_SENSITIVE_DECODE.name, f"line {yolo.line}, alpha {yolo.real('scale_x_y', 1):g}")
+        for yolo in yolos
     ]
     sites.append(Site(GREEDY_NMS.name, f"line {yolos[-1].line}, {yolos[-1].text('nms_kind', 'default')}"))
-    cases = detector_cases(detector, specs[0])
-    return Draft("detector", detector_graph(detector, specs), specs, cases, sites, DETECTION_TOLERANCES, labels)
+    return replace(convert_detector(detector, options), sites=sites)

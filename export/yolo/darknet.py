@@ -1,21 +1,21 @@
 """A cfg's sections as a network, with Darknet's defaults. What is not implemented is refused by its line."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 from torch import nn
 
 from .cfg import Section
-from .layers import ACTIVATIONS, Activation, Convolutional, Darknet, MaxPool, Route, Shortcut, Upsample
+from .layers import ACTIVATIONS, Activation, Convolutional, Darknet, Gate, MaxPool, Route, Shortcut, Upsample
 
 MAX_LAYER_ELEMENTS = 1 << 28
 
 # Options that change what Darknet infers, each with the value at which it does nothing. Darknet's other
 # options are for training, and it ignores those that it does not know.
 _UNSUPPORTED: dict[str, dict[str, str | None]] = {
-    "net": {"letter_box": "0", "channels": "3"},
     "convolutional": {
         **dict.fromkeys(("antialiasing", "binary", "xnor", "bin_output", "cbn", "coordconv", "flipped"), "0"),
         **dict.fromkeys(("sway", "rotate", "stretch", "stretch_sway", "dontload", "dontloadscales"), "0"),
@@ -28,11 +28,10 @@ _UNSUPPORTED: dict[str, dict[str, str | None]] = {
         "stride_x": None,
         "stride_y": None,
     },
-    "shortcut": {"weights_type": "none"},
-    "yolo": {"new_coords": "0"},
 }
-_ALIASES = {"network": "net", "conv": "convolutional", "max": "maxpool"}
+_ALIASES = {"network": "net", "conv": "convolutional", "max": "maxpool", "avg": "avgpool"}
 
+Meaning = TypeVar("Meaning")
 Extent = tuple[int, int, int]  # channels, height, width
 
 
@@ -48,6 +47,7 @@ class Architecture:
     """The layers so far. Their parameters have shapes but no memory until `load_weights`."""
 
     input_extent: Extent
+    letter_box: bool
     layers: list[Layer] = field(default_factory=list)
     yolos: dict[int, Section] = field(default_factory=dict)
 
@@ -134,10 +134,40 @@ def _route(section: Section, so_far: Architecture) -> Layer:
 
 def _shortcut(section: Section, so_far: Architecture) -> Layer:
     sources = [so_far.last, *so_far.earlier(section, "from")]
-    if len(sources) > 2:
-        raise section.error("is not supported with more than one layer", "from")
     _shared_sides(section, "from", [so_far.extent(index) for index in sources])
-    return Layer(Shortcut(_activation(section, "linear")), sources, so_far.extent(so_far.last))
+    extent = so_far.extent(so_far.last)
+    each = _one_of(
+        section, "weights_type", {"none": 0, "per_feature": 1, "per_layer": 1, "per_channel": extent[0]}
+    )
+    how = _one_of(
+        section,
+        "weights_normalization",
+        {"none": "none", "relu": "relu", "avg_relu": "relu", "softmax": "softmax"},
+    )
+    weights = torch.empty(len(sources), each) if each else None
+    return Layer(Shortcut(_activation(section, "linear"), weights, how), sources, extent)
+
+
+def _one_of(section: Section, key: str, meanings: Mapping[str, Meaning]) -> Meaning:
+    if (name := section.text(key, "none")) not in meanings:
+        raise section.error(f"is none of {', '.join(meanings)}", key)
+    return meanings[name]
+
+
+def _gate(section: Section, so_far: Architecture) -> Layer:
+    source, *others = so_far.earlier(section, "from")
+    extent = channels, height, width = so_far.extent(source)
+    by_place = section.integer("scale_wh", 0, least=0)
+    needed = extent if section.name == "sam" else (1, height, width) if by_place else (channels, 1, 1)
+    if others or so_far.extent(so_far.last) != needed:
+        raise section.error(f"must name one layer, after a gate of {'x'.join(map(str, needed))}", "from")
+    if section.text("activation", "") in ("swish", "mish"):
+        raise section.error("is ambiguous: Darknet does not apply it in this section", "activation")
+    return Layer(Gate(_activation(section, "linear")), [so_far.last, source], extent)
+
+
+def _avgpool(_: Section, so_far: Architecture) -> Layer:
+    return Layer(nn.AdaptiveAvgPool2d(1), [so_far.last], (so_far.extent(so_far.last)[0], 1, 1))
 
 
 def _upsample(section: Section, so_far: Architecture) -> Layer:
@@ -157,6 +187,9 @@ _BUILDERS: dict[str, Callable[[Section, Architecture], Layer]] = {
     "route": _route,
     "shortcut": _shortcut,
     "upsample": _upsample,
+    "avgpool": _avgpool,
+    "scale_channels": _gate,
+    "sam": _gate,
     "dropout": _unchanged,
     "yolo": _unchanged,
 }
@@ -179,8 +212,10 @@ def _supported_kind(section: Section) -> str:
 
 def read_architecture(sections: Sequence[Section]) -> Architecture:
     net, *rest = sections
-    _supported_kind(net)
-    architecture = Architecture((3, net.integer("height"), net.integer("width")))
+    if (channels := net.integer("channels", 3)) not in (1, 3):
+        raise net.error("is not supported; a frame is RGB or grey", "channels")
+    extent = channels, net.integer("height"), net.integer("width")
+    architecture = Architecture(extent, net.integer("letter_box", 0, least=0) > 0)
     _require_sane(net, architecture.input_extent)
     for section in rest:
         kind = _supported_kind(section)

@@ -17,6 +17,11 @@ ACTIVATIONS: dict[str, Activation] = {
     "leaky": partial(functional.leaky_relu, negative_slope=0.1),
     "mish": functional.mish,
     "swish": functional.silu,
+    "relie": partial(functional.leaky_relu, negative_slope=0.01),
+    "elu": functional.elu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "tanh": torch.tanh,
+    "hardtan": functional.hardtanh,
 }
 
 
@@ -55,16 +60,45 @@ class Route(nn.Module):
 
 
 class Shortcut(nn.Module):
-    """Keeps the channels of `x`, and adds as many of the other's as both have."""
+    """Keeps the channels of `x`, and adds as many of each other's as both have.
+
+    `weights` is [sources, 1 or channels], if they are learned.
+    """
+
+    def __init__(self, activation: Activation, weights: Tensor | None = None, normalisation: str = "none") -> None:
+        super().__init__()
+        self.activation, self.normalisation = activation, normalisation
+        self.weights = None if weights is None else nn.Parameter(weights)
+
+    def forward(self, x: Tensor, *others: Tensor) -> Tensor:
+        parts = [x]
+        for other in others:
+            lacking = x.shape[1] - other.shape[1]
+            parts.append(
+                functional.pad(other, (0, 0, 0, 0, 0, lacking)) if lacking > 0 else other[:, : x.shape[1]]
+            )
+        if self.weights is not None:
+            parts = [
+                part * w[:, None, None] for part, w in zip(parts, self._normalised(self.weights), strict=True)
+            ]
+        return self.activation(sum(parts[1:], parts[0]))
+
+    def _normalised(self, w: Tensor) -> Tensor:
+        if self.normalisation == "none":
+            return w
+        w = (w - w.amax(0)).exp() if self.normalisation == "softmax" else w.relu()
+        return w / (w.sum(0) + 1e-4)
+
+
+class Gate(nn.Module):
+    """The previous layer times another, for [scale_channels] and [sam]."""
 
     def __init__(self, activation: Activation) -> None:
         super().__init__()
         self.activation = activation
 
-    def forward(self, x: Tensor, other: Tensor) -> Tensor:
-        lacking = x.shape[1] - other.shape[1]
-        other = functional.pad(other, (0, 0, 0, 0, 0, lacking)) if lacking > 0 else other[:, : x.shape[1]]
-        return self.activation(x + other)
+    def forward(self, gate: Tensor, x: Tensor) -> Tensor:
+        return self.activation(gate * x)
 
 
 class Upsample(nn.Module):

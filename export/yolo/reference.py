@@ -1,107 +1,101 @@
-"""Grid Sensitive decoding (YOLOv4, arXiv:2004.10934; PP-YOLO, arXiv:2007.12099) and Darknet's steps around it."""
+"""Grid Sensitive decoding (YOLOv4, arXiv:2004.10934; PP-YOLO, arXiv:2007.12099), as a head for any backbone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+
+Pair = tuple[float, float]  # x and y, or width and height
+Convention = Literal["yolov4", "yolov5", "yolov7", "pp-yolo"]
+
+_ALPHAS = {"yolov4": 1.05, "yolov5": 2.0, "yolov7": 2.0, "pp-yolo": 1.05}
 
 
-@dataclass(frozen=True)
-class GridSensitiveDecode:
-    """x = s·(g + α·σ(p) − (α − 1)/2) and w = anchor·exp(t). Anchors and boxes are fractions of the picture."""
+class GridSensitiveDecode(nn.Module):
+    """x = stride·(g + α·σ(p) − (α − 1)/2), and w = anchor·exp(t) or, if `squared`, anchor·(2·σ(t))². In pixels."""
 
-    anchors: Sequence[tuple[float, float]]
-    alpha: float
+    def __init__(self, anchors: Sequence[Pair], stride: float | Pair, alpha: float, squared: bool = False) -> None:
+        super().__init__()
+        self.anchors = [(float(width), float(height)) for width, height in anchors]
+        self.stride = torch.tensor(stride).expand(2).tolist()
+        self.alpha, self.squared = alpha, squared
 
-    def __call__(self, head: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, head: Tensor) -> tuple[Tensor, Tensor]:
         """[batch, anchors·(5 + classes), rows, columns] → boxes [batch, n, 4], scores [batch, n, classes]."""
+        if head.ndim != 4 or head.shape[1] % len(self.anchors) or head.shape[1] < 6 * len(self.anchors):
+            raise ValueError(
+                f"expected batch x {len(self.anchors)}·(5 + classes) x rows x columns, got {tuple(head.shape)}"
+            )
+        return self.decode(head)
+
+    def decode(self, head: Tensor) -> tuple[Tensor, Tensor]:
         rows, columns = head.shape[2:]
         head = head.permute(0, 2, 3, 1).unflatten(3, (len(self.anchors), -1))
         p, t, objectness, class_logits = head[..., :2], head[..., 2:4], head[..., 4:5], head[..., 5:]
 
-        g = torch.stack(torch.meshgrid(torch.arange(columns), torch.arange(rows), indexing="xy"), dim=2)
-        s = 1 / torch.tensor([columns, rows])
-        centre = s * (g.unsqueeze(2) + self.alpha * torch.sigmoid(p) - (self.alpha - 1) / 2)
-        sides = torch.tensor(self.anchors) * torch.exp(t)
+        g = torch.stack(torch.meshgrid(torch.arange(columns), torch.arange(rows), indexing="xy"), dim=2).to(head)
+        centre = head.new_tensor(self.stride) * (
+            g.unsqueeze(2) + self.alpha * torch.sigmoid(p) - (self.alpha - 1) / 2
+        )
+        sides = head.new_tensor(self.anchors) * ((2 * torch.sigmoid(t)) ** 2 if self.squared else torch.exp(t))
 
         boxes = torch.cat([centre - sides / 2, centre + sides / 2], dim=4)
         scores = torch.sigmoid(objectness) * torch.sigmoid(class_logits)
         return boxes.flatten(1, 3), scores.flatten(1, 3)
 
 
-def overlap(box: Tensor, others: Tensor, beta: float | None) -> Tensor:
-    """IoU of box [4] with others [n, 4], less (d²/c²)^beta if there is a beta.
+def joined(decoded: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    boxes, scores = (torch.cat(parts, dim=1) for parts in zip(*decoded, strict=True))
+    return boxes, scores
 
-    d is the distance of the centres, and c the diagonal of the box that encloses both.
+
+class GridSensitiveHead(nn.Module):
+    """The raw maps of all levels → boxes [batch, n, 4] as x1, y1, x2, y2, and scores [batch, n, classes].
+
+    `anchors` has each level's widths and heights, in the input's pixels like the boxes. YOLOv5 and v7 square
+    their sizes and score only a box's best class. PP-YOLO clips boxes to the input; with `iou_aware`, its
+    factor, each map starts with one IoU channel for each anchor. `alpha` replaces the convention's own.
     """
-    low, high, other_low, other_high = box[:2], box[2:], others[:, :2], others[:, 2:]
-    intersection = (torch.minimum(high, other_high) - torch.maximum(low, other_low)).clamp(min=0).prod(1)
-    iou = intersection / ((high - low).prod() + (other_high - other_low).prod(1) - intersection)
-    if beta is None:
-        return iou
-    d2 = ((low + high) / 2 - (other_low + other_high) / 2).square().sum(1)
-    c2 = (torch.maximum(high, other_high) - torch.minimum(low, other_low)).square().sum(1)
-    penalised: Tensor = iou - (d2 / c2) ** beta
-    return penalised
-
-
-def ranked_candidates(boxes: Tensor, scores: Tensor, score_threshold: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The box, score and class of each of scores [n, classes] above the threshold, best first."""
-    index, class_ids = torch.nonzero(scores > score_threshold, as_tuple=True)
-    ranked, order = scores[index, class_ids].sort(descending=True, stable=True)
-    return boxes[index[order]], ranked, class_ids[order]
-
-
-def greedy_nms(boxes: Tensor, class_ids: Tensor, iou_threshold: float, beta: float | None) -> Tensor:
-    """Which of the ranked candidates stay when each that stays suppresses the weaker ones of its class."""
-    keep = torch.ones(len(boxes), dtype=torch.bool)
-    for rank in range(len(boxes)):
-        if keep[rank]:
-            weaker = slice(rank + 1, None)
-            too_close = overlap(boxes[rank], boxes[weaker], beta) > iou_threshold
-            keep[weaker] &= ~(too_close & (class_ids[weaker] == class_ids[rank]))
-    return keep
-
-
-class YoloDetector(nn.Module):
-    """`network` maps RGB [1, 3, *input_size] in 0..1 to one tensor for each of `heads`."""
 
     def __init__(
         self,
-        network: nn.Module,
-        input_size: tuple[int, int],
-        heads: Sequence[GridSensitiveDecode],
-        beta: float | None,
+        anchors: Sequence[Sequence[Pair]],
+        strides: Sequence[float],
+        convention: Convention = "yolov4",
+        *,
+        alpha: float | Sequence[float] | None = None,
+        iou_aware: float | None = None,
+        clip: bool | None = None,
     ) -> None:
         super().__init__()
-        self.network = network
-        self.input_size = input_size
-        self.heads = heads
-        self.beta = beta
+        if convention not in _ALPHAS:
+            raise ValueError(f"convention: expected one of {', '.join(_ALPHAS)}, got {convention!r}")
+        alpha = _ALPHAS[convention] if alpha is None else alpha
+        alphas = alpha if isinstance(alpha, Sequence) else [alpha] * len(strides)
+        self.best_only = squared = convention in ("yolov5", "yolov7")
+        self.iou_aware, self.clip = iou_aware, convention == "pp-yolo" if clip is None else clip
+        self.counts, self.stride = [len(each) for each in anchors], strides[0]
+        self.levels = nn.ModuleList(
+            GridSensitiveDecode(*level, squared) for level in zip(anchors, strides, alphas, strict=True)
+        )
 
-    def resize(self, image: Tensor) -> Tensor:
-        """uint8 [height, width, 3] → the network's input."""
-        frame = image.permute(2, 0, 1).unsqueeze(0) / 255
-        resized: Tensor = functional.interpolate(frame, self.input_size, mode="bilinear", align_corners=True)
-        return resized
-
-    def decode(self, resized: Tensor) -> tuple[Tensor, Tensor]:
-        """The network's input → boxes [n, 4] and scores [n, classes] of all heads."""
-        decoded = [decode(head) for decode, head in zip(self.heads, self.network(resized), strict=True)]
-        boxes, scores = (torch.cat(parts, dim=1)[0] for parts in zip(*decoded, strict=True))
+    def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        levels = zip(self.levels, maps, self.counts, strict=True)
+        boxes, scores = joined([decode(self._with_iou(head, count)) for decode, head, count in levels])
+        if self.best_only:
+            scores = scores * (
+                torch.arange(scores.shape[2], device=scores.device) == scores.argmax(2, keepdim=True)
+            )
+        if self.clip:
+            sides = [boxes[..., axis].clamp(0, maps[0].shape[3 - axis % 2] * self.stride - 1) for axis in range(4)]
+            boxes = torch.stack(sides, dim=2)
         return boxes, scores
 
-    def select(
-        self, image: Tensor, boxes: Tensor, scores: Tensor, score_threshold: float, iou_threshold: float
-    ) -> dict[str, Tensor]:
-        """The detections among decoded boxes, best first, in the image's pixels."""
-        boxes, scores, class_ids = ranked_candidates(boxes, scores, score_threshold)
-        keep = greedy_nms(boxes, class_ids, iou_threshold, self.beta)
-        height, width = image.shape[:2]
-        pixels = torch.tensor([width, height, width, height])
-        return {"boxes": boxes[keep] * pixels, "scores": scores[keep], "class_ids": class_ids[keep]}
-
-    def forward(self, image: Tensor, score_threshold: float, iou_threshold: float) -> dict[str, Tensor]:
-        return self.select(image, *self.decode(self.resize(image)), score_threshold, iou_threshold)
+    def _with_iou(self, head: Tensor, anchors: int) -> Tensor:
+        """The map with objectness^(1 − f)·IoU^f in the place of objectness."""
+        if self.iou_aware is None:
+            return head
+        iou, head = head[:, :anchors, None], head[:, anchors:].unflatten(1, (anchors, -1))
+        both = torch.sigmoid(head[:, :, 4:5]) ** (1 - self.iou_aware) * torch.sigmoid(iou) ** self.iou_aware
+        return torch.cat([head[:, :, :4], torch.logit(both, 1e-7), head[:, :, 5:]], dim=2).flatten(1, 2)

@@ -1,4 +1,4 @@
-"""A Darknet `.weights` file: a header, then every convolution's numbers in the cfg's order."""
+"""A Darknet `.weights` file: a header, then every layer's numbers in the cfg's order."""
 
 import struct
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...engines.errors import InputError, reading
-from .layers import Convolutional
+from .layers import Convolutional, Shortcut
 
 
 def stored_tensors(network: nn.Module) -> Iterator[Tensor]:
@@ -21,6 +21,8 @@ def stored_tensors(network: nn.Module) -> Iterator[Tensor]:
             state = layer.state_dict()
             for name in plain if layer.norm is None else normalised:
                 yield state[name]
+        elif isinstance(layer, Shortcut):
+            yield from layer.state_dict().values()
 
 
 def load_weights(network: nn.Module, path: Path) -> None:

@@ -52,5 +52,6 @@ def test_detections_are_matched(rows, agrees):
         table = np.array(rows).reshape(-1, 6)
         return Detections(table[:, :4], table[:, 4], table[:, 5])
 
-    errors = detection_errors(detections(rows), detections([A, B, FAINT]), (100, 100), 0.25, DETECTION_TOLERANCES)
-    assert all(errors[name] <= tolerance for name, tolerance in DETECTION_TOLERANCES.items()) == agrees
+    tolerances = DETECTION_TOLERANCES["fp32"]
+    errors = detection_errors(detections(rows), detections([A, B, FAINT]), (100, 100), 0.25, tolerances)
+    assert all(errors[name] <= tolerance for name, tolerance in tolerances.items()) == agrees

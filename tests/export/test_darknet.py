@@ -1,4 +1,5 @@
 import contextlib
+import math
 import shutil
 
 import numpy as np
@@ -8,13 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import data
-from trifuse.engines import InputError, load
+from trifuse.engines import InputError, build, load
 from trifuse.export import export
 from trifuse.export.yolo.cfg import read_sections
 from trifuse.export.yolo.convert import read_detector
 from trifuse.export.yolo.darknet import read_architecture
-from trifuse.export.yolo.layers import ACTIVATIONS
-from trifuse.export.yolo.reference import ranked_candidates
+from trifuse.export.yolo.detector import ranked_candidates
+from trifuse.export.yolo.heads import assemble_detector
+from trifuse.export.yolo.layers import ACTIVATIONS, Gate, Shortcut
 from trifuse.export.yolo.weights import load_weights
 from trifuse.tools.demo_models import plain_session
 from trifuse.tools.samples import write_darknet_weights
@@ -43,13 +45,14 @@ def test_relu6_is_that_of_darknets_gpu_build():
     assert ACTIVATIONS["relu6"](torch.tensor([-1.0, 2.0, 7.0])).tolist() == [0, 2, 6]
 
 
-def test_alpha_on_a_grid_that_is_not_square_matches_darknet():
+@pytest.mark.parametrize("name", ["sxy", "new_coords"])
+def test_decoding_on_a_grid_that_is_not_square_matches_darknet(name):
     folder = data("darknet/layers")
-    detector, _ = read_detector(folder / "sxy.cfg", folder / "sxy.weights")
+    detector, _ = read_detector(folder / f"{name}.cfg", folder / f"{name}.weights")
     with torch.no_grad():
-        decoded = detector.decode(torch.tensor(np.load(folder / "input.npy")).reshape(1, 3, 9, 11))
-    boxes, scores, class_ids = ranked_candidates(*decoded, 0.25)
-    expected = np.load(folder / "sxy.npy")
+        boxes, scores = detector.network(torch.tensor(np.load(folder / "input.npy")).reshape(1, 3, 9, 11))
+    boxes, scores, class_ids = ranked_candidates(boxes[0] / torch.tensor([11, 9] * 2), scores[0], 0.25)
+    expected = np.load(folder / f"{name}.npy")
     actual = np.column_stack([boxes, scores, class_ids])
     np.testing.assert_allclose(actual, expected[np.argsort(-expected[:, 4])], rtol=1e-4, atol=1e-5)
 
@@ -58,6 +61,32 @@ def test_yolov4_tiny_exports(tmp_path):
     cfg = data("darknet/cfgs/yolov4-tiny.cfg")
     exported = export(cfg, tmp_path / "b", weights=write_darknet_weights(cfg, tmp_path / "w"))
     assert [site.where.split(", ")[1] for site in exported.manifest.sites] == ["alpha 1.05"] * 2 + ["greedynms"]
+
+
+CFGS = "csresnext50-panet-spp enet-coco yolov3-spp yolov3-tiny yolov3 yolov4-csp yolov4-p5 yolov4-tiny-3l yolov4 "
+CFGS += "yolov4x-mish yolov7-tiny yolov7"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CFGS.split())
+def test_every_standard_cfg_exports_and_builds(tmp_path, name):
+    cfg = data(f"darknet/cfgs/{name}.cfg")
+    assert build(export(cfg, tmp_path / "b", weights=write_darknet_weights(cfg, tmp_path / "w")).path).size > 0
+
+
+@pytest.mark.parametrize("name", CFGS.split())
+def test_every_standard_cfg_gives_the_boxes_that_its_heads_declare(name):
+    architecture = read_architecture(read_sections(data(f"darknet/cfgs/{name}.cfg")))
+    boxes, _ = assemble_detector(architecture).network(torch.empty(1, *architecture.input_extent, device="meta"))
+    assert boxes.shape[1] == sum(math.prod(architecture.extent(index)) // 85 for index in architecture.yolos)
+
+
+def test_a_weighted_shortcut_and_a_gate_by_hand():
+    x, other = torch.tensor([1.0, 2.0]).view(1, 2, 1, 1), torch.tensor([10.0]).view(1, 1, 1, 1)
+    weights, linear = torch.tensor([[1.0, 3.0], [3.0, -1.0]]), ACTIVATIONS["linear"]
+    assert Shortcut(linear, weights)(x, other).flatten().tolist() == [31, 6]
+    assert Shortcut(linear, weights, "relu")(x, other).flatten().tolist() == pytest.approx([7.75, 2], 1e-4)
+    assert Gate(linear)(other, x).flatten().tolist() == [10, 20]
 
 
 @pytest.mark.parametrize(
@@ -80,9 +109,10 @@ def test_a_cfg_as_people_save_it_reads_like_the_clean_one(sources, tmp_path, res
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("channels=3", "letter_box=1", r"line 4: letter_box=1 in \[net\] is not supported"),
-        ("channels=3", "channels=1", "line 4: channels=1"),
-        ("num=6", "new_coords=1\nnum=6", "new_coords=1 in .yolo. is not supported"),
+        ("channels=3", "channels=4", r"line 4: channels=4 in \[net\] is not supported"),
+        ("pad=1", "antialiasing=1", "line 10: antialiasing=1 .* is not supported"),
+        ("linear\n[yolo]", "leaky\n[yolo]\nnew_coords=1", "new_coords=1 in .yolo. needs a logistic or linear"),
+        ("[upsample]", "[scale_channels]\nfrom=-2\n[upsample]", "after a gate of 51x1x1"),
         ("[upsample]", "[reorg]", r"\[reorg\] is not supported"),
         ("leaky", "silu", "line 11: activation=silu .* is ambiguous"),
         ("classes=12", "classes=3", "needs filters=24, not 51"),
@@ -116,7 +146,7 @@ def test_a_changed_cfg_gives_a_detector_or_an_input_error(sources, tmp_path_fact
     cfg.write_text("\n".join(lines))
     with contextlib.suppress(InputError), torch.no_grad():
         detector, _ = read_detector(cfg, sources / "small.weights")
-        boxes, scores = detector.decode(torch.zeros(1, 3, *detector.input_size))
+        boxes, scores = detector.decode(torch.zeros(5, 7, 3, dtype=torch.uint8))
         assert len(boxes) == len(scores) > 0
 
 
@@ -141,7 +171,7 @@ def test_weights_that_no_check_could_judge_are_refused(sources, tmp_path, fill, 
 def test_class_names_beside_the_cfg(sources, tmp_path):
     cfg, names = shutil.copy(sources / "small.cfg", tmp_path), tmp_path / "small.names"
     names.write_text("one\ntwo\n")
-    with pytest.raises(InputError, match="names 2 classes, and the cfg has 12"):
+    with pytest.raises(InputError, match="names 2 classes, and the model has 12"):
         export(cfg, tmp_path / "b", weights=sources / "small.weights")
     names.write_bytes("".join(f"café {index} \r\n" for index in range(12)).encode("utf-8-sig") + b"\r\n")
     export(cfg, tmp_path / "b", weights=sources / "small.weights")

@@ -7,7 +7,7 @@ from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 from support import relative_l2
-from trifuse.engines import InputError, build, load
+from trifuse.engines import build, load
 from trifuse.export import export
 from trifuse.export.affinity import NonLocalBlock
 from trifuse.tools import check, inspect
@@ -67,8 +67,3 @@ def test_a_network_keeps_its_interface_and_runs_on_every_backend(tmp_path):
     assert 1e-5 < relative_l2(actual, network(x).detach().numpy()) < 2e-3
     assert build(bundle).size > 0
     assert check(bundle, "kernels").passed
-
-
-def test_a_detector_refuses_it(sources, tmp_path):
-    with pytest.raises(InputError, match="--precision does not apply to a Darknet cfg"):
-        export(sources / "small.cfg", tmp_path / "b", precision="fp16")

@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 
 from support import data, op_alone
 from trifuse.engines import build
-from trifuse.export.yolo import GridSensitiveDecode, nms, reference
+from trifuse.engines.pictures import read_picture
+from trifuse.export.yolo import GridSensitiveDecode, nms
+from trifuse.export.yolo import detector as reference
 from trifuse.export.yolo.convert import read_detector
-from trifuse.export.yolo.graph import grid_sensitive_decode
+from trifuse.export.yolo.decode import grid_sensitive_decode
 from trifuse.plugins import GREEDY_NMS, GRID_SENSITIVE_DECODE
-from trifuse.tools.pictures import read_picture
 
 decode = op_alone(GRID_SENSITIVE_DECODE, grid_sensitive_decode)
 suppress = op_alone(GREEDY_NMS, nms.greedy_nms)
@@ -21,19 +22,19 @@ suppress = op_alone(GREEDY_NMS, nms.greedy_nms)
 def test_decode_of_one_cell_by_hand():
     head = np.zeros((1, 6, 2, 4))
     head[0, :, 1, 2] = [np.log(3), -np.log(3), np.log(2), 0, 0, np.log(4)]  # σ(ln 3) = 3/4
-    boxes, scores = decode(head, [[0.1, 0.3]], 1.2)
+    boxes, scores = decode(head, [[0.1, 0.3]], [1 / 4, 1 / 2], False, 1.2)
     x, y = (2 + 1.2 * 0.75 - 0.1) / 4, (1 + 1.2 * 0.25 - 0.1) / 2
     np.testing.assert_allclose(boxes[0, 6], [x - 0.1, y - 0.15, x + 0.1, y + 0.15], atol=1e-6)
     np.testing.assert_allclose(scores[0, 6], [0.5 * 0.8], atol=1e-6)
 
 
-@given(*[st.integers(1, 5)] * 5, st.floats(1, 2))
-def test_decode_equals_the_reference(batch, anchors, classes, rows, columns, alpha):
+@given(*[st.integers(1, 5)] * 5, st.floats(1, 2), st.booleans())
+def test_decode_equals_the_reference(batch, anchors, classes, rows, columns, alpha, squared):
     rng = np.random.default_rng(0)
     head = rng.normal(size=(batch, anchors * (5 + classes), rows, columns)).astype(np.float32)
     sides = rng.uniform(0.05, 0.5, (anchors, 2)).tolist()
-    expected = GridSensitiveDecode(sides, alpha)(torch.from_numpy(head))
-    for actual, wanted in zip(decode(head, sides, alpha), expected, strict=True):
+    expected = GridSensitiveDecode(sides, (0.25, 0.125), alpha, squared)(torch.from_numpy(head))
+    for actual, wanted in zip(decode(head, sides, [0.25, 0.125], squared, alpha), expected, strict=True):
         np.testing.assert_allclose(actual, wanted, atol=2e-6)
 
 
@@ -77,11 +78,11 @@ def test_the_reference_gives_darknets_heads_and_candidates():
     folder = data("darknet/nano-coco")
     detector, _ = read_detector(folder / "nano-coco.cfg", folder / "nano-coco.weights")
     darknet = np.load(folder / "raw_dog.npz")
-    assert [head.alpha for head in detector.heads] == [1.1, 1.05]
+    assert [head.alpha for head in detector.network.heads] == [1.1, 1.05]
     with torch.no_grad():
         resized = torch.tensor(darknet["input"])
-        heads = detector.network(resized)
-        boxes, scores, class_ids = reference.ranked_candidates(*detector.decode(resized), 0.05)
+        heads, (boxes, scores) = detector.network.darknet(resized), detector.network(resized)
+        boxes, scores, class_ids = reference.ranked_candidates(boxes[0] / 320, scores[0], 0.05)
     for index, head in enumerate(heads):
         np.testing.assert_allclose(head, darknet[f"head{index}"], atol=1e-3)
     expected = darknet["candidates"][np.argsort(-darknet["candidates"][:, 4])]

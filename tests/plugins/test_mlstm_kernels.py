@@ -21,7 +21,7 @@ def reference(mx_table, zx_table, rows, lengths, wmh, wh, h0, c0):
     h, c, h_steps = torch.tensor(h0).double(), torch.tensor(c0).double(), []
     for step, row in enumerate(rows):
         running = torch.tensor(step < lengths)[:, None]
-        h_next, c_next = layer(torch.tensor(np.eye(len(mx_table))[row]), h, c)
+        h_next, c_next = layer.step(torch.tensor(np.eye(len(mx_table))[row]), h, c)
         h, c = torch.where(running, h_next, h), torch.where(running, c_next, c)
         h_steps.append(h * running)
     return torch.stack(h_steps).numpy(), h.numpy(), c.numpy()

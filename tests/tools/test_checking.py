@@ -12,7 +12,7 @@ from trifuse.tools import check
     ("kind", "weight", "change"),
     [
         ("tensors", "one", lambda divisor: divisor * 1.01),
-        ("tensors", "part0.bias", lambda bias: bias + 0.01),
+        ("tensors", "theta.bias", lambda bias: bias + 0.01),
         ("encoder", "1.wh", lambda w: np.roll(w, 20, axis=1)),
         ("encoder", "0.mx_table", lambda table: table * np.nan),
         ("detector", "1.alpha", lambda _: 1),

@@ -63,7 +63,7 @@ def files(sources, bundles, tmp_path, monkeypatch):
         "export {}.onnx -o out",
         "export {}.weights -o out",
         "export torch.nn:Identity --weights {}.npz --input x=1 -o out",
-        "run detector a.jpg {}.jpg -o out",
+        "run detector {}.jpg -o out",
         "run tensors {}.npy -o out",
         "run tensors {}.npz -o out",
         "run encoder {}.npz -o out",

@@ -5,9 +5,9 @@ import pytest
 from PIL import Image
 
 from trifuse.engines import InputError, load
+from trifuse.engines.pictures import find_pictures, read_picture
 from trifuse.export.yolo.cases import seeded_picture
 from trifuse.tools import run
-from trifuse.tools.pictures import find_pictures, read_picture
 
 FASTA = ">a first\nMKVLA\n>b\nGGSW\n"
 

@@ -2,14 +2,14 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from ..engines.errors import InputError, reading
-from ..engines.files import Array
+from .errors import InputError, reading
+from .files import Array
 
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 # What a folder is searched for. Pictures that cannot be read are among them, so none is skipped in silence.
@@ -17,8 +17,8 @@ _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp",
 _SUFFIXES |= {".heic", ".heif", ".avif"}
 
 
-def find_pictures(paths: Sequence[Path]) -> dict[str, Path]:
-    """Each picture by its file name, or by its whole path where two share a name."""
+def find_pictures(paths: Sequence[Path], also: Set[str] = frozenset()) -> dict[str, Path]:
+    """Each picture by its file name, or by its whole path where two share a name. `also` are more suffixes."""
     found: list[Path] = []
     for path in paths:
         with reading(path, "a picture or a folder of pictures"):
@@ -26,7 +26,9 @@ def find_pictures(paths: Sequence[Path]) -> dict[str, Path]:
             inside = sorted(path.iterdir()) if path.is_dir() else None
         if inside is None:
             found.append(path)
-        elif pictures := [each for each in inside if each.suffix.lower() in _SUFFIXES and each.name[0] != "."]:
+        elif pictures := [
+            each for each in inside if each.suffix.lower() in _SUFFIXES | also and each.name[0] != "."
+        ]:
             found += pictures
         else:
             raise InputError(f"{path}: holds no picture; folders within it are not searched")
