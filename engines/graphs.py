@@ -5,45 +5,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from ..plugins.contracts import DOMAIN, INT8_ZERO, MLSTM, MLSTM_INT8, ON_TENSORRT, WITH_KERNELS
+from ..plugins.contracts import MLSTM_INT8, ON_TENSORRT, WITH_KERNELS
 from .bundle import MODEL, Bundle
 from .errors import BackendUnavailableError, InputError, require
 
 if TYPE_CHECKING:
-    import onnx
     import onnx_ir as ir
-
-
-def _widen_int8(graph: "onnx.GraphProto") -> None:
-    """TensorRT has no product of rows with a scale each, so an int8 mLSTM's weights go to it as fp16."""
-    from onnx.numpy_helper import from_array, to_array
-
-    stored = {each.name: each for each in graph.initializer}
-    for node in graph.node:
-        if (node.domain, node.op_type) == (DOMAIN, MLSTM_INT8.name):
-            named = {
-                each.name: stored[name]
-                for each, name in zip(MLSTM_INT8.inputs, node.input, strict=True)
-                if name in stored
-            }
-            turn = to_array(named["turn"])
-            for name in ("wmh", "wh"):
-                turned = (to_array(named[name]).astype("float32") - INT8_ZERO) * to_array(named[f"{name}_scale"])
-                w = (turn @ turned.reshape(-1, len(turn), turned.shape[1])).reshape(turned.shape)
-                named[name].CopyFrom(from_array(w.astype("float16"), named[name].name))
-            node.op_type = MLSTM.name
-            del node.input[len(MLSTM.inputs) :]
-    # What the file says of a weight's type would now be wrong.
-    for value in [value for value in graph.value_info if value.name in stored]:
-        graph.value_info.remove(value)
 
 
 def portable_graph(bundle: Bundle) -> bytes:
     """With the bodies that are meant for TensorRT. It would freeze an input at its default, so the defaults go."""
     import onnx
 
+    from .int8 import centre_activations, widen_mlstm
+
     model = onnx.load_from_string(bundle.read(MODEL))
-    _widen_int8(model.graph)
+    widen_mlstm(model.graph)
+    if (bundle.manifest.kind, bundle.manifest.precision) == ("detector", "int8"):
+        centre_activations(model.graph)
     names = {each.name for each in model.functions}
     for function in list(model.functions):
         if function.name + ON_TENSORRT in names or function.name == MLSTM_INT8.name:

@@ -40,8 +40,8 @@ def export(
     `source` is an `nn.Module`, `"package.module:factory"`, an `.onnx` or `.pt2` file, a Darknet `.cfg` or an
     mLSTM checkpoint. A module needs `example_inputs`, or the shapes `inputs`, as in
     `{"x": (1, 3, 224, 224)}`. `dynamic` gives an input a smallest, usual and largest shape. `names` lists a
-    detector's classes. `precision` may be `"fp16"`, except for a detector, and `"int8"` for an mLSTM checkpoint,
-    whose error is also measured on the sequences in the file `calibrate`.
+    detector's classes. `precision` may be `"fp16"`, or `"int8"` for a detector, calibrated on the pictures in
+    `calibrate`, or for an mLSTM checkpoint, whose error is measured on the sequences in that file.
     """
     path, name = Path(output), source_name(source)
     require_replaceable(path)

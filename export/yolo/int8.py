@@ -45,9 +45,10 @@ def quantised(model: ir.Model, feeds: Iterable[Arrays]) -> ir.Model:
             op_types_to_quantize=_QUANTISED,
             nodes_to_exclude=_around_decoding(model.graph),
             per_channel=True,
+            # ONNX Runtime leaves a layer in fp32 if a signed input has several readers. `build` makes them signed.
+            activation_type=quantization.QuantType.QUInt8,
             # CPUs without VNNI saturate on full 8-bit weights.
             reduce_range=True,
-            # TensorRT takes no zero point, and no bias in integers.
-            extra_options={"ActivationSymmetric": True, "QuantizeBias": False},
+            extra_options={"QuantizeBias": False},  # TensorRT takes no bias in integers
         )
         return ir.from_proto(onnx.load(result))

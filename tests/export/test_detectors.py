@@ -9,8 +9,11 @@ import torch
 from torch import nn
 
 from support import data, relative_l2, replace_graph, with_weight_changed
-from trifuse.engines import InputError, build, load
+from trifuse.engines import Detector, InputError, build, load
+from trifuse.engines.bundle import Bundle
+from trifuse.engines.graphs import portable_graph
 from trifuse.engines.pictures import read_picture
+from trifuse.engines.runtime import OnnxRuntime
 from trifuse.export import export
 from trifuse.export.yolo import GridSensitiveHead, YoloDetector
 from trifuse.export.yolo.cases import seeded_picture
@@ -114,11 +117,14 @@ def test_lower_precision_finds_darknets_objects_and_its_check_can_fail(tmp_path,
     bundle = export(folder / "nano-coco.cfg", tmp_path / "b", **options).path
     stored = {each.data_type for each in onnx.load(bundle / "model.onnx").graph.initializer if len(each.dims) == 4}
     assert {"fp16": onnx.TensorProto.FLOAT16, "int8": onnx.TensorProto.INT8}[precision] in stored
-    found = load(bundle).detect(read_picture(photos / "person.jpg"))
-    for index, darknet in enumerate(json.loads((folder / "detections.json").read_text())["person.jpg"][:3]):
-        assert found.class_ids[index] == darknet["class_id"]
-        assert abs(found.boxes[index] - darknet["xyxy"]).max() < pixels
-        assert abs(found.scores[index] - darknet["score"]) < score
+    opened = Bundle.open(bundle)
+    expected = json.loads((folder / "detections.json").read_text())["person.jpg"][:3]
+    for model in (load(bundle), Detector(opened.manifest, OnnxRuntime(portable_graph(opened)))):
+        found = model.detect(read_picture(photos / "person.jpg"))
+        for index, darknet in enumerate(expected):
+            assert found.class_ids[index] == darknet["class_id"]
+            assert abs(found.boxes[index] - darknet["xyxy"]).max() < pixels
+            assert abs(found.scores[index] - darknet["score"]) < score
     assert build(bundle).size > 0
     replace_graph(bundle, with_weight_changed(bundle, "anchors", lambda anchors: anchors[:, ::-1]))
     assert not check(bundle, "onnxruntime").passed
