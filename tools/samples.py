@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,6 +16,7 @@ from ..export.mlstm.checkpoints.unirep import CLASSES, VOCABULARY
 from ..export.yolo.cfg import read_sections
 from ..export.yolo.darknet import read_architecture
 from ..export.yolo.heads import class_count
+from ..export.yolo.layers import Convolutional, Shortcut
 from ..export.yolo.weights import stored_tensors
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -86,6 +88,10 @@ def write_darknet_weights(cfg: Path, weights: Path, seed: int = 0) -> Path:
     network = with_seeded_weights(architecture.network().to_empty(device="cpu"), seed)
     for index, yolo in architecture.yolos.items():
         network.state_dict()[f"layers.{index - 1}.conv.bias"][4 :: 5 + class_count(yolo)] -= 2
+    # At full strength, a long row of shortcuts would drive every score to 1.
+    for before, layer in pairwise(network.layers):
+        if isinstance(layer, Shortcut) and isinstance(before, Convolutional) and before.norm is not None:
+            before.norm.weight.data *= 0.5
     header = struct.pack("<3iQ", 0, 2, 0, 0)
     weights.write_bytes(header + b"".join(tensor.numpy().tobytes() for tensor in stored_tensors(network)))
     return weights

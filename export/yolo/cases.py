@@ -20,6 +20,7 @@ from .detector import YoloDetector, overlap, ranked_candidates
 from .nms import SLOTS
 
 _DEEPEST = 8000  # candidates
+_ROUNDING = 1e-5  # relative, of a score
 _LONGEST = 1024  # side of a picture that is stored in the bundle
 _IOU_THRESHOLD = 0.45
 _NO_SUPPRESSION = 2.0
@@ -90,20 +91,27 @@ def _case(
         if decided >= _FEWEST_WORTH_SUPPRESSING:
             threshold, iou_threshold = float(best[decided]), _IOU_THRESHOLD
 
-    # In a lower precision the ranks near the threshold change, so the reference goes on far below it.
-    is_rough = tolerances["scores"] > DETECTION_TOLERANCES["fp32"]["scores"] and iou_threshold == _NO_SUPPRESSION
-    floor = float(scores.flatten().topk(min(_DEEPEST, scores.numel())).values[-1]) if is_rough else threshold
     fine = _margin(DETECTION_TOLERANCES["fp32"])
-    stands_out = score_gap(best[:1].numpy(), threshold)[0] > fine
-    if not stands_out or np.count_nonzero(score_gap(scores.numpy(), threshold) > -fine) > SLOTS:
-        return None
+    is_level = score_gap(best[:1].numpy(), threshold)[0] <= fine
+    is_level |= np.count_nonzero(score_gap(scores.numpy(), threshold) > -fine) > SLOTS
+    ranked = scores.flatten().topk(min(_DEEPEST, scores.numel())).values
+    if is_level:
+        # Untrained weights give such scores. The threshold goes into the widest step among them.
+        top = ranked[: SLOTS * 15 // 16].numpy()
+        steps = np.append(score_gap(top[:-1], top[1:]), 0)
+        if steps[widest := int(steps.argmax())] < _ROUNDING:
+            return None
+        threshold, iou_threshold = float(ranked[widest : widest + 2].mean()), _NO_SUPPRESSION
+    # Where the ranks near the threshold can change, the reference goes on far below it.
+    is_rough = (is_level or tolerances != DETECTION_TOLERANCES["fp32"]) and iou_threshold == _NO_SUPPRESSION
+    floor = float(np.nextafter(ranked[-1].numpy(), -1, dtype=np.float32)) if is_rough else threshold
     inputs = {
         "image": images.numpy(),
         "score_threshold": np.array(threshold, np.float32),
         "iou_threshold": np.array(iou_threshold, np.float32),
     }
     outputs = detector.select(images[-1], boxes, scores, floor, iou_threshold)
-    return Case(name, inputs, {key: tensor.numpy() for key, tensor in outputs.items()})
+    return Case(name, inputs, {key: tensor[:_DEEPEST].numpy() for key, tensor in outputs.items()})
 
 
 def detector_cases(
@@ -132,6 +140,6 @@ def detector_cases(
     if not any(cases):
         raise InputError(
             "the network scores its best boxes alike, so no check of its graph could fail; "
-            "are the weights trained, and do any pictures for --calibrate show its objects?"
+            "are the weights trained?"
         )
     return [case for case in cases if case]

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import data
+from support import data, replace_graph, with_weight_changed
 from trifuse.engines import InputError, build, load
 from trifuse.export import export
 from trifuse.export.yolo.cfg import read_sections
@@ -18,6 +18,7 @@ from trifuse.export.yolo.detector import ranked_candidates
 from trifuse.export.yolo.heads import assemble_detector
 from trifuse.export.yolo.layers import ACTIVATIONS, Gate, Shortcut
 from trifuse.export.yolo.weights import load_weights
+from trifuse.tools import check
 from trifuse.tools.demo_models import plain_session
 from trifuse.tools.samples import write_darknet_weights
 
@@ -166,6 +167,17 @@ def test_weights_that_no_check_could_judge_are_refused(sources, tmp_path, fill, 
     (tmp_path / "w").write_bytes(real[:20] + np.full((len(real) - 20) // 4, fill, np.float32).tobytes())
     with pytest.raises(InputError, match=message):
         export(sources / "small.cfg", tmp_path / "b", weights=tmp_path / "w")
+
+
+@pytest.mark.parametrize("gain", [1e-4, 8], ids=["level", "saturated"])
+def test_a_check_can_fail_where_untrained_scores_are_nearly_alike(sources, tmp_path, gain):
+    detector, _ = read_detector(sources / "small.cfg", sources / "small.weights")
+    for tap in detector.network.darknet.taps:
+        detector.network.darknet.layers[tap - 1].conv.weight.data.unflatten(0, (3, -1))[:, 4:] *= gain
+    bundle = export(detector, tmp_path / "b").path
+    replace_graph(bundle, with_weight_changed(bundle, "head0.stride", lambda stride: stride * 1.01))
+    replace_graph(bundle, with_weight_changed(bundle, "head1.stride", lambda stride: stride * 1.01))
+    assert not check(bundle, "onnxruntime").passed
 
 
 def test_class_names_beside_the_cfg(sources, tmp_path):
