@@ -3,14 +3,14 @@
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spellings import Spelled, Spelling, spellings, write_onnx
-from support import relative_l2
 from trifuse.engines import load
 from trifuse.export import export
 from trifuse.tools.samples import with_seeded_weights
@@ -38,8 +38,8 @@ def assert_fused_and_equal(spelling, exporter, batch, sides, dynamic, opset=18):
         assert not {node.op_type for node in onnx.load(folder / "b" / "model.onnx").graph.node} & OPS_ON_PAIRS
         actual = load(folder / "b").run({"x": unseen.numpy()})["output"]
     expected = module.double()(unseen.double()).detach().numpy()
-    assume(expected.any())
-    assert relative_l2(actual, expected) < 1e-5
+    assert actual.shape == expected.shape
+    assert np.linalg.norm(actual - expected) <= 1e-5 * np.linalg.norm(expected)
 
 
 @given(spellings, st.integers(1, 3), sides, st.booleans(), st.sampled_from([13, 17, 20]))

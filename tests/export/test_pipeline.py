@@ -108,7 +108,7 @@ def test_a_branch_that_cannot_be_checked_is_refused(tmp_path):
         ({"example_inputs": (torch.ones(1, 4).double(),)}, "is float64"),
         ({"example_inputs": (torch.full((1, 4), torch.nan),)}, "the model itself gives NaN"),
         ({"inputs": {"x": "1x4"}, "precision": "int4"}, "'int4' is not supported"),
-        ({"inputs": {"x": "1x4"}, "precision": "int8"}, "int8 applies only to an mLSTM checkpoint"),
+        ({"inputs": {"x": "1x4"}, "precision": "int8"}, "int8 applies only to a detector or an mLSTM"),
         ({"inputs": {"x": "1x4"}, "names": "a.names"}, "--names does not apply"),
     ],
 )
