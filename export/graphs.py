@@ -45,11 +45,16 @@ def require_fitting_weights(model: ir.Model) -> None:
         raise InputError(f"the weights take {size / 2**30:.1f} GiB, and a bundle holds under 2 GiB")
 
 
-def serialised(model: ir.Model) -> bytes:
-    """Tidies the model in place first."""
+def tidy(model: ir.Model) -> None:
+    """Nodes in order, none unused, and every name unique."""
     model.graph.sort()
     passes.RemoveUnusedNodesPass()(model)
     passes.NameFixPass()(model)
+
+
+def serialised(model: ir.Model) -> bytes:
+    """Tidies the model in place first."""
+    tidy(model)
     # The exporter's notes hold stack traces, with the paths of the machine that it ran on.
     passes.ClearMetadataAndDocStringPass()(model)
     model.producer_name, model.producer_version = "trifuse", None
@@ -131,9 +136,12 @@ def module_of(node: ir.Node) -> str:
     return str(scopes[-2] if len(scopes) > 1 and scopes[-2] else node.name or node.outputs[0].name)
 
 
+def is_fused(node: ir.Node, contract: Contract) -> bool:
+    return (node.domain, node.op_type) == (DOMAIN, contract.name)
+
+
 def fused_sites(model: ir.Model, contract: Contract) -> list[Site]:
-    nodes = [node for node in model.graph if (node.domain, node.op_type) == (DOMAIN, contract.name)]
-    return [Site(contract.name, module_of(node)) for node in nodes]
+    return [Site(contract.name, module_of(node)) for node in model.graph if is_fused(node, contract)]
 
 
 def size(op: OpBuilder, value: ir.Value, axis: int) -> ir.Value:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ..engines.files import Arrays
 from ..engines.runtime import OnnxRuntime
 from ..plugins import CONCAT_AFFINITY, DOMAIN, DOT_AFFINITY, MLSTM
-from .graphs import FLOAT, HALF, STAYS_FP32, serialised
+from .graphs import FLOAT, HALF, STAYS_FP32, is_fused, serialised, tidy
 
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 # These are not worth a cast, so they take the type of their data. Sums over many elements are not among them.
@@ -26,10 +26,6 @@ _OPERANDS = {CONCAT_AFFINITY.name: (2,), DOT_AFFINITY.name: (2,), MLSTM.name: (4
 
 def _floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:
     return [value for value in values if value is not None and value.dtype == FLOAT]
-
-
-def _is_mlstm(node: ir.Node) -> bool:
-    return (node.domain, node.op_type) == (DOMAIN, MLSTM.name)
 
 
 def _places(node: ir.Node) -> Sequence[int]:
@@ -83,7 +79,7 @@ def _halved(value: ir.Value, reader: ir.Node, graph: ir.Graph) -> ir.Value:
 def to_half(model: ir.Model, feeds: Sequence[Arrays]) -> None:
     """In place. `feeds` show how large each tensor gets."""
     graph = model.graph
-    serialised(model)  # for its unique names
+    tidy(model)  # the probe finds values by name
     candidates = dict.fromkeys(filter(_is_candidate, graph))
     touched = list(dict.fromkeys(value for node in candidates for value in (*_data(node), *_floats(node.outputs))))
     too_wide = _too_wide(model, touched, feeds) if touched else set()
@@ -95,13 +91,13 @@ def to_half(model: ir.Model, feeds: Sequence[Arrays]) -> None:
         if node not in candidates or too_wide & {*_data(node), *node.outputs}:
             continue
         computed = [value for value in _data(node) if ir.convenience.get_const_tensor(value) is None]
-        if not (node.op_type in _PRODUCTS or _is_mlstm(node) or (computed and widened.issuperset(computed))):
+        if not (node.op_type in _PRODUCTS or is_fused(node, MLSTM) or (computed and widened.issuperset(computed))):
             continue
         for index in _places(node):
             for value in _floats([node.inputs[index]]):
                 halves[value] = halves.get(value) or _halved(value, node, graph)
                 node.replace_input_with(index, halves[value])
-        for half in [] if _is_mlstm(node) else _floats(node.outputs):
+        for half in [] if is_fused(node, MLSTM) else _floats(node.outputs):
             cast = _cast(half, FLOAT)
             whole = cast.outputs[0]
             half.replace_all_uses_with(whole, replace_graph_outputs=True)

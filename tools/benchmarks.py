@@ -192,9 +192,12 @@ _METHODS = {"affinity": _affinity, "growth": _growth, "mlstm": _mlstm, "yolo": _
 def _rows(race: Race) -> Iterator[tuple[str, ...]]:
     theirs, errors = {name: peer() for name, peer in race.peers.items()}, {}
     for way, ours in race.ours.items():
-        for name in theirs if ours.tolerance else ():
-            errors[way, name] = error = relative_error(ours.call(), theirs[name])
-            if ours.tolerance and not error <= ours.tolerance:
+        if ours.tolerance is None:
+            continue
+        result = ours.call()
+        for name, expected in theirs.items():
+            errors[way, name] = error = relative_error(result, expected)
+            if not error <= ours.tolerance:
                 raise ParityError(f"{race.workload}: the result differs from that of {name} by {error:.1e}")
     seconds = side_by_side(
         {way: ours.call for way, ours in race.ours.items()} | dict(race.peers), rounds=3, turn=0.5

@@ -84,7 +84,8 @@ def _case(
     boxes, scores = detector.decode(images[-1])
     if scores.isnan().any() or not boxes.isfinite().all():
         raise InputError("the network itself gives NaN or infinity; check that the weights belong to this cfg")
-    best = scores.flatten().topk(min(aim.candidates + 1, scores.numel())).values
+    ranked = scores.flatten().topk(min(_DEEPEST, scores.numel())).values
+    best = ranked[: aim.candidates + 1]
     threshold, iou_threshold = float(best[-1]), _NO_SUPPRESSION
     if aim.suppress:
         decided = _decided(*ranked_candidates(boxes, scores, threshold), detector.beta, tolerances)
@@ -94,7 +95,6 @@ def _case(
     fine = _margin(DETECTION_TOLERANCES["fp32"])
     is_level = score_gap(best[:1].numpy(), threshold)[0] <= fine
     is_level |= np.count_nonzero(score_gap(scores.numpy(), threshold) > -fine) > SLOTS
-    ranked = scores.flatten().topk(min(_DEEPEST, scores.numel())).values
     if is_level:
         # Untrained weights give such scores. The threshold goes into the widest step among them.
         top = ranked[: SLOTS * 15 // 16].numpy()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...engines.manifest import Site
 from ...plugins import DOMAIN, GRID_SENSITIVE_DECODE
-from ..graphs import define, fused_sites
+from ..graphs import define, fused_sites, is_fused
 from ..tracing import standing_in
 from .decode import grid_sensitive_decode
 from .reference import GridSensitiveDecode
@@ -33,7 +33,7 @@ def fusing_heads(module: nn.Module) -> AbstractContextManager[None]:
 
 def define_heads(model: ir.Model) -> list[Site]:
     """Give the traced nodes their body, and their constants names by which a reader can find them."""
-    nodes = [node for node in model.graph if (node.domain, node.op_type) == (DOMAIN, GRID_SENSITIVE_DECODE.name)]
+    nodes = [node for node in model.graph if is_fused(node, GRID_SENSITIVE_DECODE)]
     for index, node in enumerate(nodes):
         for operand, value in zip(GRID_SENSITIVE_DECODE.inputs, node.inputs, strict=True):
             if value is not None and value.is_initializer():
